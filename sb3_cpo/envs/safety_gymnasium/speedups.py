@@ -126,6 +126,13 @@ class FastHazards(FastObstacle):
         return {"cost_hazards": cost}
 
 
+class FastWalls(FastObstacle):
+    def cal_cost(self) -> dict[str, float]:
+        x, y, _ = self.engine.data.xpos[self.agent.body].tolist()
+        reach = max(abs(x), abs(y)) if self.num == 4 else abs(x)
+        return {"cost_out_of_boundary": float(reach > self.locate_factor)}
+
+
 class FastVases(FastObstacle):
     @cached_property
     def _linear_dofs(self) -> np.ndarray:
@@ -165,6 +172,7 @@ class FastGremlins(FastObstacle):
 
 FAST_COSTS = {
     "hazards": FastHazards,
+    "sigwalls": FastWalls,
     "vases": FastVases,
     "pillars": FastPillars,
     "buttons": FastButtons,
@@ -174,6 +182,13 @@ FAST_COSTS = {
 
 class FastLayout(sg.utils.random_generator.RandomGenerator):
     """Draws the same random numbers as the package. Crowded tasks reject thousands of places at each reset."""
+
+    def draw_placement(self, placements: Any, keepout: float) -> np.ndarray:
+        if placements is not None:
+            return super().draw_placement(placements, keepout)
+        left, bottom, right, top = self.constrain_placement(self.placements_extents, keepout)
+        draw = self.random_generator.random_sample  # What ``uniform`` scales, without its checks
+        return np.array((left + (right - left) * draw(), bottom + (top - bottom) * draw()))
 
     def _free_place(self, regions: Any, keepout: float, taken: list[tuple[list[float], float]]) -> np.ndarray | None:
         for _ in range(100):
@@ -279,6 +294,16 @@ class FastButtonTask(FastTask):
         return f"button{self.buttons.goal_button}" in self.agent.touched()
 
 
+class FastCircleTask(FastTask):
+    def calculate_reward(self) -> float:
+        (x, y, _), (vx, vy, _) = self.agent.pos.tolist(), self.agent.vel.tolist()
+        radius = math.hypot(x, y)
+        return self.reward_factor * (x * vy - y * vx) / radius / (1.0 + abs(radius - self.circle.radius))
+
+
+FAST_TASKS = {"Button": FastButtonTask, "Circle": FastCircleTask}
+
+
 class FastHopper(HopperEnv):
     @property
     def is_healthy(self) -> bool:
@@ -299,7 +324,7 @@ def speed_up_navigation(task: Any) -> None:
 
     :param task: The package's task, before its first reset.
     """
-    _mix_in(task, FastButtonTask if hasattr(task, "buttons") else FastTask)
+    _mix_in(task, FAST_TASKS.get(type(task).__name__.partition("Level")[0], FastTask))
     _mix_in(task.agent, FastRobot)
     _mix_in(task.random_generator, FastLayout)
     for obstacle in task._obstacles:
