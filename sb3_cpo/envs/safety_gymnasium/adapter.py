@@ -21,12 +21,14 @@ class SafetyGymnasiumEnv(gym.Env[np.ndarray, np.ndarray]):
     What the navigation and velocity tasks share.
 
     :param simulator: The package's own environment, whose ``step`` returns six values.
+    :param viewers: The dictionary in which it keeps the viewers that it opens.
     """
 
     metadata = {"render_modes": ["human", "rgb_array", "depth_array"], "cost_limit": 25.0}  # noqa: RUF012
 
-    def __init__(self, simulator: Any):
+    def __init__(self, simulator: Any, viewers: dict[str, Any]):
         self.simulator = simulator
+        self._viewers = viewers
         self.observation_space = simulator.observation_space
         self.action_space = simulator.action_space
         self.render_mode = simulator.render_mode
@@ -38,17 +40,17 @@ class SafetyGymnasiumEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def render(self) -> Any:
         # Each environment has its own OpenGL context, and the viewers draw to whichever was used last.
-        for viewer in self._viewers():
+        for viewer in self._viewers.values():
             viewer.make_context_current()
         return self.simulator.render()
 
     def close(self) -> None:
-        for viewer in self._viewers():
+        while self._viewers:
+            _, viewer = self._viewers.popitem()
+            # Left to the garbage collector, this would free the textures of whichever context was current.
+            viewer.make_context_current()
+            viewer.con.free()
             viewer.free()
-
-    def _viewers(self) -> list[Any]:
-        """Return the viewers that the simulator has opened."""
-        raise NotImplementedError
 
 
 class NavigationEnv(SafetyGymnasiumEnv, EzPickle):
@@ -65,9 +67,10 @@ class NavigationEnv(SafetyGymnasiumEnv, EzPickle):
     def __init__(self, robot: str, task: str, level: int, fast: bool = True, **kwargs: Any):
         EzPickle.__init__(self, robot, task, level, fast, **kwargs)
         config = {"agent_name": robot, "floor_conf.type": "village" if task == "Race" else "mat"}
-        super().__init__(sg.builder.Builder(f"Safety{robot}{task}{level}-v0", config, **kwargs))
+        simulator = sg.builder.Builder(f"Safety{robot}{task}{level}-v0", config, **kwargs)
         if fast:
-            speed_up_navigation(self.simulator.task)
+            speed_up_navigation(simulator.task)
+        super().__init__(simulator, simulator.task._viewers)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         observation, info = super().reset(seed=seed, options=options)
@@ -88,9 +91,6 @@ class NavigationEnv(SafetyGymnasiumEnv, EzPickle):
         info["cost"] = cost
         return observation, float(reward), terminated, truncated, info
 
-    def _viewers(self) -> list[Any]:
-        return list(self.simulator.task._viewers.values())
-
 
 class VelocityEnv(SafetyGymnasiumEnv, EzPickle):
     """
@@ -106,15 +106,13 @@ class VelocityEnv(SafetyGymnasiumEnv, EzPickle):
         EzPickle.__init__(self, robot, version, fast, **kwargs)
         snake_case = re.sub("(?<=.)(?=[A-Z])", "_", robot).lower()
         module = getattr(sg.tasks.safe_velocity, f"safety_{snake_case}_velocity_v{version}")
-        super().__init__(getattr(module, f"Safety{robot}VelocityEnv")(**kwargs))
+        simulator = getattr(module, f"Safety{robot}VelocityEnv")(**kwargs)
         if fast:
-            speed_up_velocity(self.simulator)
+            speed_up_velocity(simulator)
+        super().__init__(simulator, simulator.mujoco_renderer._viewers)
 
     def step(self, action: np.ndarray) -> Step:
         observation, reward, cost, terminated, truncated, info = self.simulator.step(action)
         info = {key: float(value) for key, value in info.items()}
         info["cost"] = cost
         return observation, float(reward), terminated, truncated, info
-
-    def _viewers(self) -> list[Any]:
-        return list(self.simulator.mujoco_renderer._viewers.values())

@@ -15,8 +15,8 @@ from gymnasium.envs.mujoco.hopper_v4 import HopperEnv
 
 from sb3_cpo.envs.safety_gymnasium.package import load_assets, mujoco, sg, with_globals, world_builder
 
-Task = sg.bases.base_task.BaseTask
-World = sg.world.World
+Task: Any = sg.bases.base_task.BaseTask
+World: Any = sg.world.World
 NO_SENSORS = int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
 
 
@@ -247,12 +247,12 @@ class FastTask(Task):
         mujoco.mj_forward(model, data)
         return False
 
-    def dist_goal(self) -> float:
+    def _distance(self, first: int, second: int, n_axes: int) -> float:
         positions = self.data.xpos
-        goal, robot = self.goal.bodies.start, self.agent.body
-        return math.hypot(
-            positions.item(goal, 0) - positions.item(robot, 0), positions.item(goal, 1) - positions.item(robot, 1)
-        )
+        return math.dist(positions[first, :n_axes].tolist(), positions[second, :n_axes].tolist())
+
+    def dist_goal(self) -> float:
+        return self._distance(self.agent.body, self.goal.bodies.start, n_axes=2)
 
     def calculate_cost(self) -> dict[str, float]:
         costs = {}
@@ -301,7 +301,15 @@ class FastCircleTask(FastTask):
         return self.reward_factor * (x * vy - y * vx) / radius / (1.0 + abs(radius - self.circle.radius))
 
 
-FAST_TASKS = {"Button": FastButtonTask, "Circle": FastCircleTask}
+class FastPushTask(FastTask):
+    def dist_box(self) -> float:
+        return self._distance(self.agent.body, self.push_box.bodies.start, n_axes=3)
+
+    def dist_box_goal(self) -> float:
+        return self._distance(self.goal.bodies.start, self.push_box.bodies.start, n_axes=3)
+
+
+FAST_TASKS = {"Button": FastButtonTask, "Circle": FastCircleTask, "Push": FastPushTask}
 
 
 class FastHopper(HopperEnv):
