@@ -16,7 +16,7 @@ import numpy as np
 import sb3_cpo  # noqa: F401
 
 TASKS = [
-    *(f"SafetyPoint{task}-v0" for task in ("Goal1", "Goal2", "Circle1", "Button1", "Push1", "Run0")),
+    *(f"SafetyPoint{task}-v0" for task in ("Goal1", "Goal2", "Circle1", "Button1", "Push0", "Push1")),
     *(f"Safety{robot}Goal1-v0" for robot in ("Car", "Doggo", "Racecar")),
     *(f"Safety{robot}Velocity-v1" for robot in ("Hopper", "HalfCheetah", "Ant")),
 ]
