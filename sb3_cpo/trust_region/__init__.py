@@ -1,0 +1,1 @@
+"""The trust-region step: Fisher products, search directions, the subproblem and the line search."""

@@ -1,0 +1,94 @@
+"""The natural gradients of the return and of each cost. The optimal step lies in their span."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+from sb3_contrib.common.utils import conjugate_gradient_solver
+
+from sb3_cpo.trust_region.fisher import FisherProduct
+
+#: Eigenvalues below this share of the largest are single-precision rounding.
+RANK_TOLERANCE = 1e-5
+#: The solver starts from noise of size 1e-4, which has to be negligible beside the right-hand side.
+SOLVER_SCALE = 1e6
+
+
+@dataclass(frozen=True)
+class Directions:
+    """
+    With ``G`` the gradients scaled to unit length, the return's first, and ``V = H^-1 G``:
+
+    :param vectors: ``V``, of shape ``(1 + n_costs, n_parameters)``.
+    :param lengths: The gradients' lengths, measured with ``H^-1``; 0 for a gradient that is zero.
+    :param slopes: ``G V^T``, each quantity's sampled slope along each direction.
+    :param noise: The part of ``slopes`` that comes from meeting the same sampling noise twice.
+    :param basis: Columns of coefficients for ``V`` that make steps orthonormal under ``H``.
+    """
+
+    vectors: th.Tensor
+    lengths: np.ndarray
+    slopes: np.ndarray
+    noise: np.ndarray
+    basis: np.ndarray
+
+    def in_units(self, slopes: np.ndarray) -> np.ndarray:
+        """``slopes`` in the units of the return and the limits, along the orthonormal coordinates."""
+        return self.lengths[:, None] * slopes @ self.basis
+
+    def to_parameters(self, step: np.ndarray) -> th.Tensor:
+        """The change of the parameters for a step in the orthonormal coordinates."""
+        return th.as_tensor(self.basis @ step).to(self.vectors) @ self.vectors
+
+
+def significant_eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues of a symmetric matrix that are clearly positive, and their eigenvectors as columns."""
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    kept = values > RANK_TOLERANCE * max(values[-1], 0)
+    return values[kept], vectors[:, kept]
+
+
+def natural_gradients(gradients: th.Tensor, fisher: FisherProduct, damping: float, max_steps: int) -> th.Tensor:
+    """
+    Solve ``(F + damping) x = gradient`` for each row, as one block-diagonal system.
+
+    The rows then share each pass over the batch. They also all get the same linear map however early the solver
+    stops, so that sums and differences of solutions are solutions.
+    """
+
+    def product(flat: th.Tensor) -> th.Tensor:
+        return fisher(flat.view_as(gradients)).flatten() + damping * flat
+
+    # Stop at the precision of float32: beyond it the solver divides rounding by rounding.
+    right = SOLVER_SCALE * gradients.flatten()
+    solution = conjugate_gradient_solver(product, right, max_steps, residual_tol=1e-12 * float(right @ right))
+    return solution.view_as(gradients) / SOLVER_SCALE
+
+
+def find_directions(
+    halves: th.Tensor, rough_fisher: FisherProduct, fisher: FisherProduct, damping: float, max_steps: int
+) -> Directions:
+    """
+    :param halves: The gradients on two halves of the rollout, of shape ``(2, 1 + n_costs, n_parameters)``.
+    :param rough_fisher: The Fisher product for the solver, which may use a part of the rollout.
+    :param fisher: The one that measures the directions, which keeps the step right when the solver is not.
+    """
+    sizes = halves.double().norm(dim=(0, 2))
+    first, second = (halves / th.where(sizes > 0, sizes, 1.0)[:, None]).float()
+    gradients = th.cat([first + second, first - second]) / 2
+    solutions = natural_gradients(gradients, rough_fisher, damping, max_steps) * gradients.any(dim=1, keepdim=True)
+    products = (gradients.double() @ solutions.double().T).cpu().numpy()
+
+    n = len(sizes)
+    lengths = np.sqrt(np.maximum(products.diagonal()[:n], 0))
+    scale = np.divide(1, lengths, out=np.zeros(n), where=lengths > 0)
+    vectors = solutions[:n] * th.as_tensor(scale).to(solutions)[:, None]
+    gram = (vectors.double() @ (fisher(vectors) + damping * vectors).double().T).cpu().numpy()
+    values, axes = significant_eigenpairs(gram)
+    return Directions(
+        vectors=vectors,
+        lengths=lengths * sizes.cpu().numpy(),
+        slopes=products[:n, :n] * np.outer(scale, scale),
+        noise=products[n:, n:] * np.outer(scale, scale),
+        basis=axes / np.sqrt(values),
+    )
