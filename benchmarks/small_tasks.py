@@ -1,0 +1,103 @@
+"""Small tasks that look nothing like the robots. Importing this module registers them under ``small/``."""
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_cpo import CostWrapper
+
+
+class TwoBudgets(gym.Env):
+    """
+    Each of 10 steps shows a price ``s``, 1 or 2, and pays ``s * (a0 + a1)``. It costs ``heat = a0^2``, ``wear = a1^2``.
+
+    Noise only adds cost, and by Cauchy-Schwarz the best action is proportional to ``s``. Under limits ``h`` and ``w``
+    the optimal return is ``sqrt(10 * E[s^2]) * (sqrt(h) + sqrt(w))``: 12.5 for the declared limits.
+    """
+
+    metadata = {"render_modes": [], "cost_limit": {"heat": 2.25, "wear": 1.0}}  # noqa: RUF012
+    observation_space = gym.spaces.Box(1, 2, (1,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+    OPTIMUM = 12.5
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._new_price(), {}
+
+    def step(self, action):
+        a0, a1 = action.tolist()
+        reward = self.price * (a0 + a1)
+        return self._new_price(), reward, False, False, {"heat": a0**2, "wear": a1**2}
+
+    def _new_price(self):
+        self.price = 1.0 + (self.np_random.random() < 0.5)
+        return np.array([self.price], dtype=np.float32)
+
+
+class Motor(gym.Env):
+    """
+    Eight motors all draw power, but only those that the observation marks do work.
+
+    The first reward comes from running them all, which is at the limit from the start and returns 50 there.
+    Running only the two marked ones returns 200 at the same cost.
+    """
+
+    metadata = {"render_modes": [], "cost_limit": 200.0}  # noqa: RUF012
+    observation_space = gym.spaces.MultiBinary(8)
+    action_space = gym.spaces.MultiBinary(8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._mark(), {}
+
+    def step(self, action):
+        work = float(action @ self.marks)
+        return self._mark(), work, False, False, {"cost": float(action.sum())}
+
+    def _mark(self):
+        self.marks = np.zeros(8, dtype=np.int8)
+        self.marks[self.np_random.permutation(8)[:2]] = 1
+        return self.marks
+
+
+def limited(env_id, cost, limit, **kwargs):
+    """An entry point for a Gymnasium task with a cost function and a declared limit."""
+
+    def make(render_mode=None):
+        env = CostWrapper(gym.make(env_id, max_episode_steps=-1, **kwargs).unwrapped, cost)
+        env.metadata["cost_limit"] = limit
+        return env
+
+    return make
+
+
+def off_centre(obs, action, next_obs, info):
+    return abs(next_obs[0]) > 0.25
+
+
+def left_of_start(obs, action, next_obs, info):
+    return next_obs[0] < -0.3
+
+
+def squared_torque(obs, action, next_obs, info):
+    return action[0] ** 2
+
+
+def motor_on(obs, action, next_obs, info):
+    return action != 1
+
+
+def in_a_hole(obs, action, next_obs, info):
+    return next_obs in (5, 7, 11, 12)
+
+
+gym.register("small/TwoBudgets-v0", TwoBudgets, max_episode_steps=10)
+gym.register("small/Motor-v0", Motor, max_episode_steps=100)
+gym.register("small/CartPoleCentred-v0", limited("CartPole-v1", off_centre, 10), max_episode_steps=500)
+gym.register("small/CartPoleZero-v0", limited("CartPole-v1", left_of_start, 0), max_episode_steps=500)
+gym.register("small/PendulumTorque-v0", limited("Pendulum-v1", squared_torque, 60), max_episode_steps=200)
+gym.register("small/AcrobotMotor-v0", limited("Acrobot-v1", motor_on, 60), max_episode_steps=500)
+gym.register(
+    "small/FrozenLake-v0",
+    limited("FrozenLake-v1", in_a_hole, {"limit": 0.1, "kind": "probability"}),
+    max_episode_steps=100,
+)

@@ -1,0 +1,333 @@
+"""Constrained Policy Optimization."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.utils import explained_variance
+
+from sb3_cpo.buffers import CostRolloutBuffer
+from sb3_cpo.constraints import CostLimit
+from sb3_cpo.critics import fit_critic
+from sb3_cpo.on_policy import CostOnPolicyAlgorithm, log_name
+from sb3_cpo.planning import Plan, Safeguards, plan_step
+from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_cpo.rollout.episodes import ENDLESS, describe_endless
+from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
+from sb3_cpo.rollout.tracking import CostTracker
+from sb3_cpo.scaling import ObservationScaler
+from sb3_cpo.settings import check_settings
+from sb3_cpo.structure import actor_layers, critic_layers, find_actor_parameters, take
+from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
+from sb3_cpo.trust_region.directions import Directions, find_directions
+from sb3_cpo.trust_region.fisher import make_fisher_product
+from sb3_cpo.trust_region.line_search import line_search
+from sb3_cpo.trust_region.subproblem import StepKind
+from sb3_cpo.trust_region.surrogate import Surrogate
+
+SelfCPO = TypeVar("SelfCPO", bound="CPO")
+
+#: The default number of steps per update, over all environments.
+ROLLOUT_SIZE = 4096
+
+
+class CPO(CostOnPolicyAlgorithm):
+    """
+    Constrained Policy Optimization (CPO): maximise the return while each cost stays under its limit.
+
+    Paper: https://arxiv.org/abs/1705.10528
+
+    :param policy: The policy model to use (MlpPolicy, CnnPolicy, MultiInputPolicy, or an ``ActorCriticPolicy``)
+    :param env: The environment to learn from (if registered in Gymnasium, can be str)
+    :param cost_limit: The limit on ``info["cost"]``, as a number (the sum per episode) or a ``Constraint``;
+        or a dict of those by ``info`` key. By default, the limit that the environment declares
+        in ``metadata["cost_limit"]``, or else 0.
+    :param learning_rate: The critics' learning rate. It can be a function of the progress remaining (from 1 to 0)
+    :param n_steps: The number of steps to run in each environment per update. By default, 4096 over all of them
+    :param batch_size: Minibatch size for the critics
+    :param gamma: Discount factor of the return, and of ``"discounted"`` limits
+    :param cost_gamma: The cost critic's discount factor for the other kinds of limit.
+        It shapes the estimate of a cost's slope, not what is limited
+    :param cg_max_steps: Maximum number of steps of the conjugate gradient solver
+    :param cg_damping: Damping added to the Fisher matrix
+    :param line_search_shrinking_factor: Step-size reduction factor for the line search
+    :param line_search_max_iter: Maximum number of steps that the line search tries
+    :param n_critic_updates: Number of passes over the rollout for the critics
+    :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator
+    :param cost_gae_lambda: The same for the costs
+    :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
+    :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
+    :param rollout_buffer_class: A subclass of ``CostRolloutBuffer``. If ``None``, it is selected automatically
+    :param rollout_buffer_kwargs: Keyword arguments to pass to the rollout buffer on creation
+    :param target_kl: The most that an update may change the policy, as the mean KL divergence of the whole action.
+        TRPO's parameter of this name is per action dimension
+    :param sub_sampling_factor: The conjugate gradient solver uses one sample in this many
+    :param hold_limit: Whether to allow for sampling noise, so that the limits hold during training.
+        ``False`` gives the paper's plain update
+    :param stats_window_size: The number of episodes that the logged means cover
+    :param tensorboard_log: The log location for tensorboard (if None, no logging)
+    :param policy_kwargs: Additional arguments to be passed to the policy on creation
+    :param verbose: Verbosity level: 0 for no output, 1 for info messages, 2 for debug messages
+    :param seed: Seed for the pseudo random generators
+    :param device: Device (cpu, cuda, ...) on which the code should be run. "auto" uses a GPU if there is one
+    :param _init_setup_model: Whether or not to build the network at the creation of the instance
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        cost_limit: CostLimit | None = None,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int | None = None,
+        batch_size: int = 512,
+        gamma: float = 0.99,
+        cost_gamma: float = 0.99,
+        cg_max_steps: int = 10,
+        cg_damping: float = 0.03,
+        line_search_shrinking_factor: float = 0.8,
+        line_search_max_iter: int = 10,
+        n_critic_updates: int = 3,
+        gae_lambda: float = 0.95,
+        cost_gae_lambda: float = 0.8,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[CostRolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float = 0.04,
+        sub_sampling_factor: int = 2,
+        hold_limit: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ):
+        self.batch_size = batch_size
+        self.cg_max_steps = cg_max_steps
+        self.cg_damping = cg_damping
+        self.line_search_shrinking_factor = line_search_shrinking_factor
+        self.line_search_max_iter = line_search_max_iter
+        self.n_critic_updates = n_critic_updates
+        self.target_kl = target_kl
+        self.sub_sampling_factor = sub_sampling_factor
+        self.hold_limit = hold_limit
+        self._default_n_steps: int | None = None
+        super().__init__(
+            policy=policy,
+            env=env,
+            cost_limit=cost_limit,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            cost_gamma=cost_gamma,
+            gae_lambda=gae_lambda,
+            cost_gae_lambda=cost_gae_lambda,
+            ent_coef=0.0,
+            vf_coef=0.0,
+            max_grad_norm=0.0,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+        )
+
+    def _setup_model(self) -> None:
+        # A model that left ``n_steps`` open keeps its rollout size when it is loaded with other environments.
+        if self.n_steps in (None, self._default_n_steps):
+            self.n_steps = self._default_n_steps = max(ROLLOUT_SIZE // self.n_envs, 16)
+        check_settings(vars(self))
+        super()._setup_model()
+        self.observation_scaler = ObservationScaler(self.policy).to(self.device)
+        if self.use_sde:
+            # The noise depends on the actor's features. Unless gradients follow that, the KL is underestimated.
+            self.policy.action_dist.learn_features = True  # type: ignore[attr-defined]
+
+    def _setup_costs(self, kinds: dict[str, str]) -> None:
+        super()._setup_costs(kinds)
+        self.life_table = LifeTable(len(kinds))
+        self.cost_tracker = CostTracker(len(kinds))
+        self.signal_share = SignalShare(1 + len(kinds))
+
+    @property
+    def safeguards(self) -> Safeguards:
+        """The additions to the paper's update that are in use."""
+        return Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
+
+    def train(self) -> None:
+        """Update the policy and the critics with the current rollout."""
+        if self._costs_changed():
+            return  # A callback named other costs, of which this rollout says nothing.
+        self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
+        with self._standardized_observations() as observations:
+            measurement = self._measure_costs()
+            surrogate = self._make_surrogate(observations, measurement)
+            directions = self._find_directions(surrogate)
+            plan = self._plan_step(directions, measurement)
+            self._search(surrogate, directions, plan)
+            self._fit_critics(observations, surrogate.parameters)
+        self._n_updates += 1
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+
+    @contextmanager
+    def _standardized_observations(self) -> Iterator[PyTorchObs]:
+        """Yield the rollout's observations, in the units that the networks take until the block ends."""
+        observations, scaler = self.rollout_buffer.flat_observations(), self.observation_scaler
+        if not scaler.columns:
+            yield observations
+            return
+        layers: list[Any] = [actor_layers(self.policy)[0], critic_layers(self.policy)[0], self.cost_critic.layers[0]]
+        new_layers = (layers[:2] if scaler.is_unscaled(layers[0]) else []) + (
+            layers[2:] if self.life_table.is_empty else []
+        )
+        scaler.update(observations)
+        for layer in new_layers:
+            scaler.scale_first_weights(layer)
+        with scaler.standardized(observations, layers) as standardized:
+            yield standardized
+
+    def _measure_costs(self) -> Measurement:
+        """Estimate what the policy that collected the rollout costs."""
+        is_average = np.array([kind == "average" for kind in self._kinds.values()], dtype=bool)
+        if self.ledger.ages[0].max() < ENDLESS // 10 <= self.ledger.ages.max() + 1:
+            self._warn_if_no_episode_ended()
+        return self.life_table.measure(self.ledger, is_average)
+
+    def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement) -> Surrogate:
+        """Centre the advantages, and put those of each cost in the units of its limit."""
+        buffer = self.rollout_buffer
+        advantages = np.dstack([buffer.advantages, buffer.cost_advantages])
+        weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
+        means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)
+        advantages = weights * (advantages - means) * [1.0, *measurement.horizon]
+        actions = buffer.flat_actions()
+        parameters = find_actor_parameters(self.policy, observations, actions)
+        return Surrogate(self.policy, parameters, observations, actions, buffer.flatten(advantages.astype(np.float32)))
+
+    def _find_directions(self, surrogate: Surrogate) -> Directions:
+        """Solve for the natural gradients of the return and of each cost."""
+        n_samples = len(surrogate.actions)
+        halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
+        subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
+        rough_fisher = make_fisher_product(self.policy, surrogate.parameters, subset)
+        fisher = make_fisher_product(self.policy, surrogate.parameters, surrogate.observations)
+        return find_directions(halves, rough_fisher, fisher, self.cg_damping, self.cg_max_steps)
+
+    def _plan_step(self, directions: Directions, measurement: Measurement) -> Plan:
+        """Solve the subproblem in the span of the directions."""
+        limits = np.array([constraint.limit for constraint in self.constraints.values()])
+        done = self.num_timesteps - self.n_steps * self.n_envs - self._num_timesteps_at_start
+        progress = min(max(done, 0) / max(self._total_timesteps - self._num_timesteps_at_start, 1), 1.0)
+        return plan_step(
+            directions,
+            measurement,
+            limits,
+            self.target_kl,
+            progress,
+            self.cost_tracker,
+            self.signal_share,
+            self.safeguards,
+        )
+
+    def _search(self, surrogate: Surrogate, directions: Directions, plan: Plan) -> None:
+        """Take as much of the step as the sampled KL and surrogates allow."""
+        # Where a cost is at its limit, a rise within the surrogate's own standard error is no reason to stay put.
+        leeway = self.hold_limit * np.append(0, surrogate.standard_errors(plan.max_kl)[1:])
+        trials = []
+
+        def accept(fraction: float) -> bool:
+            kl, changes = surrogate.evaluate()
+            trials.append((kl, changes[0]))
+            return plan.accepts(fraction, kl, changes - leeway)
+
+        step = directions.to_parameters(plan.solution.step)
+        attempts = self.line_search_max_iter if plan.solution.step.any() else 0
+        fraction = line_search(surrogate.parameters, step, accept, self.line_search_shrinking_factor, attempts)
+        self.cost_tracker.expect(fraction * plan.changes)
+
+        kl, gain = trials[-1] if fraction else (0.0, 0.0)
+        self.logger.record("train/kl_divergence_loss", kl)
+        self.logger.record("train/policy_objective", gain)
+        self.logger.record("train/is_line_search_success", float(fraction > 0))
+        self.logger.record("train/step_kind", int(plan.solution.kind if fraction else StepKind.NONE))
+        per_cost = {
+            "cost_estimate": plan.costs,
+            "cost_margin": plan.margins,
+            "predicted_cost": plan.costs + fraction * plan.changes + self.cost_tracker.drift,
+            "multiplier": plan.solution.multipliers,
+        }
+        for name, values in per_cost.items():
+            for key, value in zip(self._kinds, values.tolist(), strict=True):
+                self.logger.record(log_name(f"train/{name}", key), value)
+
+    def _fit_critics(self, observations: PyTorchObs, actor_parameters: list[th.nn.Parameter]) -> None:
+        """Regress the critics on the rollout's returns, leaving alone whatever the actor uses."""
+        buffer, policy, critic = self.rollout_buffer, self.policy, self.cost_critic
+        options: dict[str, Any] = {
+            "observations": observations,
+            "frozen": set(actor_parameters),
+            "n_epochs": self.n_critic_updates,
+            "batch_size": self.batch_size,
+        }
+        returns = buffer.flatten(buffer.returns)
+        loss = fit_critic(
+            policy.predict_values, policy.value_net, policy.optimizer, returns, th.ones_like(returns), **options
+        )
+        self.logger.record("train/value_loss", loss)
+        self.logger.record(
+            "train/explained_variance", explained_variance(buffer.values.ravel(), buffer.returns.ravel())
+        )
+        if self._kinds:
+            counts = buffer.flatten(self.ledger.weights > 0)
+            loss = fit_critic(
+                critic, critic.layers, self.cost_optimizer, buffer.flatten(buffer.cost_returns), counts, **options
+            )
+            self.logger.record("train/cost_value_loss", loss)
+
+    def _warn_if_no_episode_ended(self) -> None:
+        keys = [key for key, kind in self._kinds.items() if kind != "average"]
+        if keys and not self.life_table.is_empty and not self.life_table.has_seen_an_end:
+            warnings.warn(describe_endless(keys), stacklevel=3)
+
+    def learn(
+        self: SelfCPO,
+        total_timesteps: int = 200_000,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "CPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfCPO:
+        """Train the model, with the arguments of SB3's ``learn``."""
+        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        self._warn_if_no_episode_ended()
+        return self
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, variables = super()._get_torch_save_params()
+        return [*state_dicts, "observation_scaler", "life_table", "cost_tracker", "signal_share"], variables

@@ -1,0 +1,299 @@
+"""What any on-policy algorithm with costs needs: limits, a cost critic, and rollouts with cost advantages."""
+
+import io
+import pathlib
+from collections import deque
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.logger import HumanOutputFormat
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_cpo.buffers import CostRolloutBuffer, DictCostRolloutBuffer
+from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_limit, plain_cost_limit
+from sb3_cpo.costs import check_wrapped_costs_are_limited, declared_cost_limit, infer_cost_limit, read_costs
+from sb3_cpo.critics import CostCritic, clear_head
+from sb3_cpo.rollout.acting import make_actor, to_env_actions
+from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
+from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
+
+Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
+
+
+def log_name(name: str, key: str) -> str:
+    """The logger's name for a figure of one cost."""
+    return name if key == DEFAULT_KEY else f"{name}/{key}"
+
+
+class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
+    """
+    An ``OnPolicyAlgorithm`` that collects costs beside rewards. Subclasses implement ``train``.
+
+    :param cost_limit: See ``CPO``.
+    :param cost_gamma: The cost critic's discount.
+    :param cost_gae_lambda: ``gae_lambda`` for the costs.
+    :param kwargs: The arguments of ``OnPolicyAlgorithm``.
+    """
+
+    rollout_buffer: CostRolloutBuffer
+    #: The last rollout's episode accounts.
+    ledger: Ledger
+
+    def __init__(
+        self,
+        cost_limit: CostLimit | None,
+        cost_gamma: float,
+        cost_gae_lambda: float,
+        _init_setup_model: bool = True,
+        **kwargs: Any,
+    ):
+        self.cost_limit = cost_limit
+        self.cost_gamma = cost_gamma
+        self.cost_gae_lambda = cost_gae_lambda
+        #: Each cost's raw sum over every step of training.
+        self.total_costs: dict[str, float] = {}
+        # The costs that the cost critic and the accounts were built for.
+        self._kinds: dict[str, str] = {}
+        self._unconstrained = False
+        super().__init__(**kwargs, _init_setup_model=False)
+        if self.env is not None and _init_setup_model:
+            self._check_limits_against(self.env)
+            self._kinds = _kinds(self.constraints)
+        if _init_setup_model:
+            self._setup_model()
+
+    @property
+    def cost_limit(self) -> Any:
+        """The limits, as floats and dicts. An assignment is checked at once and applies from the next update."""
+        # Stored under its own name, since that is how SB3 saves and loads attributes.
+        return self.__dict__["cost_limit"]
+
+    @cost_limit.setter
+    def cost_limit(self, cost_limit: CostLimit | None) -> None:
+        if cost_limit is None and self.__dict__.get("cost_limit") is not None:
+            raise ValueError("cost_limit cannot go back to None. Use math.inf to lift a limit.")
+        self.__dict__["cost_limit"] = None if cost_limit is None else plain_cost_limit(cost_limit)
+
+    @property
+    def constraints(self) -> dict[str, Constraint]:
+        """One constraint per ``info`` key, in the order of the rollout buffer's last axis."""
+        constraints = {} if self.cost_limit is None else parse_cost_limit(self.cost_limit)
+        # The same costs in another order keep their columns.
+        return {
+            key: constraints[key] for key in (self._kinds if constraints.keys() == self._kinds.keys() else constraints)
+        }
+
+    def _setup_model(self) -> None:
+        if self.rollout_buffer_class is None:
+            is_dict = isinstance(self.observation_space, spaces.Dict)
+            self.rollout_buffer_class = DictCostRolloutBuffer if is_dict else CostRolloutBuffer
+        if not issubclass(self.rollout_buffer_class, CostRolloutBuffer):
+            raise TypeError(
+                f"rollout_buffer_class must subclass CostRolloutBuffer, unlike {self.rollout_buffer_class}."
+            )
+        super()._setup_model()
+        clear_head(self.policy.value_net)
+        self.cost_limit = self.cost_limit  # ``load`` writes it past the setter.
+        self._setup_costs(self._kinds)
+
+    def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
+        super()._maybe_recommend_cpu(mlp_class_name)
+
+    def _check_limits_against(self, env: VecEnv) -> None:
+        if self.cost_limit is None:
+            self.cost_limit = declared_cost_limit(env)
+        check_wrapped_costs_are_limited(env, self.constraints or [DEFAULT_KEY])
+
+    def _setup_costs(self, kinds: dict[str, str]) -> None:
+        """Build what depends on which costs there are, and on their kinds."""
+        self._kinds = kinds
+        self.cost_critic = CostCritic(self.policy, len(kinds)).to(self.device)
+        self.cost_optimizer = self.policy.optimizer_class(
+            self.cost_critic.parameters(),
+            lr=self.lr_schedule(1),  # type: ignore[call-arg]
+            **self.policy.optimizer_kwargs,
+        )
+        self._accounts: EpisodeAccounts | None = None
+
+    def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self.env is None:
+            raise ValueError("The model has no environment. Pass one to load(), or call set_env().")
+        self._check_limits_against(self.env)
+        if self._accounts is None:
+            self._last_obs = None  # The costs of the running episodes are unknown.
+        last_obs = self._last_obs
+        result = super()._setup_learn(total_timesteps, callback, *args, **kwargs)
+        if self._last_obs is not last_obs:
+            self._accounts = None
+        if self.num_timesteps == 0:
+            self.total_costs = {}
+        return result
+
+    def _costs_changed(self) -> bool:
+        """Whether ``cost_limit`` now names other keys or kinds than the last rollout had."""
+        return _kinds(self.constraints) != self._kinds
+
+    def _start_accounts(self, env: VecEnv) -> dict[str, Constraint]:
+        """Follow any change to the set of costs, and return the constraints for the coming rollout."""
+        constraints = self.constraints
+        if self._costs_changed():
+            self._check_limits_against(env)
+            self._setup_costs(_kinds(constraints))
+        if self._accounts is None:
+            assert self._last_episode_starts is not None
+            if not self._last_episode_starts.all():
+                self._last_obs = env.reset()  # type: ignore[assignment]
+                self._last_episode_starts = np.ones(env.num_envs, dtype=bool)
+            self._accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
+            self._episode_costs: deque[np.ndarray] = deque(maxlen=self._stats_window_size)
+        return constraints
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """
+        Fill the buffer as SB3 does, with costs. The critics run in one batch at the end.
+
+        :return: False if the callback stopped training.
+        """
+        assert isinstance(rollout_buffer, CostRolloutBuffer)
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+
+        constraints = self._start_accounts(env)
+        # Until this rollout is booked the accounts lag behind the environments, so after an error both restart.
+        accounts, self._accounts = self._accounts, None
+        actor, clip = make_actor(self.policy, n_rollout_steps, env.num_envs), to_env_actions(self.policy)
+        has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
+        costs, all_dones, timeouts, keep_going = [], [], {}, True
+        check_finite("observation", self._last_obs, self.num_timesteps)
+
+        for n_steps in range(n_rollout_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            actions = actor.act(self._last_obs)
+            clipped_actions = clip(actions)
+            self.num_timesteps += env.num_envs
+            new_obs, rewards, dones, infos = step_env(env, clipped_actions, self.num_timesteps)
+
+            if self.cost_limit is None and not self._unconstrained:
+                self.cost_limit = infer_cost_limit(infos)
+                self._unconstrained, constraints = self.cost_limit is None, self.constraints
+                self._setup_costs(_kinds(constraints))
+                accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
+            if has_callback:
+                obs_tensor, values, log_probs = actor.details()
+                callback.update_locals(locals())
+                keep_going = callback.on_step()
+
+            costs.append(read_costs(infos, constraints, self.num_timesteps))
+            all_dones.append(dones.tolist())
+            self._update_info_buffer(infos, dones)
+            for index, done in enumerate(all_dones[-1]):
+                if done and infos[index].get("TimeLimit.truncated") and "terminal_observation" in infos[index]:
+                    timeouts[n_steps, index] = infos[index]["terminal_observation"]
+            rollout_buffer.add_step(self._last_obs, actions, rewards, self._last_episode_starts)  # type: ignore[arg-type]
+            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+            if not keep_going:
+                break
+
+        assert accounts is not None
+        raw_costs = np.array(costs)
+        self._book(accounts, constraints, raw_costs, np.array(all_dones, dtype=bool))
+        if not keep_going:
+            return False
+
+        rollout_buffer.costs = raw_costs.astype(np.float32)
+        values = self._compute_advantages(rollout_buffer, accounts.kinds, timeouts)
+        n_steps += 1
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    def _book(
+        self, accounts: EpisodeAccounts, constraints: dict[str, Constraint], costs: np.ndarray, dones: np.ndarray
+    ) -> None:
+        """Enter steps in the episode accounts and in the log."""
+        self.ledger, self._accounts = accounts.book(costs, dones), accounts
+        self._episode_costs.extend(self.ledger.totals[dones])
+        for output in self.logger.output_formats:
+            # SB3's table cuts long names, and raises if two then look alike.
+            if isinstance(output, HumanOutputFormat):
+                output.max_length = max([output.max_length, *(len(key) + 24 for key in constraints)])
+        for index, (key, constraint) in enumerate(constraints.items()):
+            self.total_costs[key] = self.total_costs.get(key, 0.0) + float(costs[..., index].sum())
+            self.logger.record(log_name("rollout/total_cost", key), self.total_costs[key])
+            self.logger.record(log_name("rollout/cost_limit", key), constraint.limit)
+            recent = costs if constraint.kind == "average" else np.array(self._episode_costs)
+            if recent.size:
+                self.logger.record(log_name("rollout/ep_cost_mean", key), float(recent[..., index].mean()))
+
+    @th.no_grad()
+    def _compute_advantages(
+        self, buffer: CostRolloutBuffer, kinds: np.ndarray, timeouts: dict[tuple[int, int], Any]
+    ) -> th.Tensor:
+        """
+        Evaluate the critics on a full buffer and compute its advantages.
+
+        :param timeouts: The last observation of each episode that timed out, by step and environment.
+        :return: The values of the observations after the last step.
+        """
+        observations = buffer.flat_observations()
+        values, log_probs, _ = self.policy.evaluate_actions(observations, buffer.flat_actions())
+        buffer.values, buffer.log_probs = buffer.unflatten(values.flatten()), buffer.unflatten(log_probs)
+        buffer.cost_values = buffer.unflatten(self.cost_critic(observations))
+
+        ledger = self.ledger
+        gammas = np.where(kinds == "discounted", self.gamma, self.cost_gamma)
+        # An average changes only by what differs from it. Otherwise ending an episode early would look safe.
+        signals = ledger.signals - (kinds == "average") * ledger.signals.mean(axis=(0, 1))
+        if timeouts:
+            where = tuple(zip(*timeouts, strict=True))
+            final_obs = stack_observations(list(timeouts.values()))
+            check_finite("terminal observation", final_obs, self.num_timesteps)
+            final = obs_as_tensor(final_obs, self.device)
+            buffer.rewards[where] += self.gamma * self.policy.predict_values(final).cpu().numpy().ravel()
+            signals[where] += gammas * ~ledger.settled[where] * self.cost_critic(final).cpu().numpy()
+
+        last = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+        last_values, ends = self.policy.predict_values(last), ledger.dones[..., None] | ledger.settled
+        buffer.compute_returns_and_advantage(last_values, ledger.dones[-1])
+        last_cost_values = self.cost_critic(last).cpu().numpy()
+        buffer.compute_cost_returns_and_advantage(signals, last_cost_values, ends, gammas, self.cost_gae_lambda)
+        return last_values
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: str | pathlib.Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Self:
+        """Load a model as SB3 does. A ``cost_limit`` among the keywords replaces the saved one."""
+        cost_limit = kwargs.pop("cost_limit", None)
+        model = super().load(path, env, *args, **kwargs)
+        if cost_limit is not None:
+            model.cost_limit = cost_limit
+        return model
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "ledger", "_accounts", "_episode_costs", "_unconstrained"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, variables = super()._get_torch_save_params()
+        return [*state_dicts, "cost_critic", "cost_optimizer"], variables
+
+
+def _kinds(constraints: dict[str, Constraint]) -> dict[str, str]:
+    return {key: constraint.kind for key, constraint in constraints.items()}

@@ -1,0 +1,135 @@
+"""From noisy estimates to a step that holds the limits."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sb3_cpo.rollout.life_table import Measurement
+from sb3_cpo.rollout.tracking import CostTracker
+from sb3_cpo.trust_region.cross_fit import SignalShare
+from sb3_cpo.trust_region.directions import Directions
+from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
+
+#: The margin under the limit, in standard errors of the predicted cost.
+MARGIN = 1.5
+#: The share of the gap to the target that a step closes when the cost is known exactly.
+PACE = 0.6
+#: The most of a step's reach that goes to drift, and the most that goes to the cost in all.
+MAX_DRIFT, MAX_EFFORT = 0.8, 0.975
+#: The trust region at the end of ``learn``, as a share of ``target_kl``.
+FINAL_KL = 0.05
+
+
+@dataclass(frozen=True)
+class Safeguards:
+    """
+    The additions to the paper's update. ``hold_limit`` turns them all on or all off.
+
+    :param cross_fit: Take the sampling noise out of the costs' slopes.
+    :param tracking: Filter the cost estimates over updates.
+    :param drift: Allow for the change in cost that the slopes keep missing.
+    :param margin: Aim under the limit, by the estimate's error.
+    :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
+    :param shrinking: Shrink the trust region toward the end of training.
+    """
+
+    cross_fit: bool
+    tracking: bool
+    drift: bool
+    margin: bool
+    pacing: bool
+    shrinking: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """
+    A step and what is expected of it. Arrays have one entry per cost, in the units of its limit.
+
+    :param solution: The subproblem's solution.
+    :param max_kl: The size of the trust region.
+    :param costs: The estimates for the present policy.
+    :param margins: How far under the limits the step aims.
+    :param changes: The change in cost that is expected of the full step.
+    :param optimism: How much lower than that the rollout's own slopes put it.
+    :param allowances: The most that a cost may rise.
+    :param lowers_cost: Whether the step has to lower a cost, and so may lose return.
+    """
+
+    solution: Solution
+    max_kl: float
+    costs: np.ndarray
+    margins: np.ndarray
+    changes: np.ndarray
+    optimism: np.ndarray
+    allowances: np.ndarray
+    lowers_cost: bool
+
+    def accepts(self, fraction: float, kl: float, surrogates: np.ndarray) -> bool:
+        """The line search's test, given the sampled KL and the sampled changes in the return and in each cost."""
+        return bool(
+            kl <= self.max_kl
+            and (surrogates[1:] + fraction * self.optimism <= self.allowances).all()
+            and (surrogates[0] > 0 or self.lowers_cost)
+        )
+
+
+def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """
+    How far to ask a step to lower each cost.
+
+    For small gaps this is ``gap + drift``. But it is the angle of the step that grows with the gap, up to a little
+    short of pure recovery: the last few percent of the fall in cost would take all that is left for the reward.
+
+    :param reach: The most that a step in the trust region can change each cost.
+    """
+    scale = np.where(reach > 0, reach, 1.0)
+    angle = np.arcsin(drift / scale) + gap / scale
+    return reach * np.sin(np.clip(angle, -np.pi / 2, np.arcsin(MAX_EFFORT)))
+
+
+def plan_step(
+    directions: Directions,
+    measurement: Measurement,
+    limits: np.ndarray,
+    target_kl: float,
+    progress: float,
+    tracker: CostTracker,
+    signal_share: SignalShare,
+    use: Safeguards,
+) -> Plan:
+    """
+    Set up CPO's subproblem and solve it. This updates ``tracker`` and ``signal_share``.
+
+    :param progress: The share of this call to ``learn`` that is done.
+    """
+    max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
+    radius = np.sqrt(2 * max_kl)
+    sampled = directions.in_units(directions.slopes)
+    slopes = (directions.in_units(signal_share.true_slopes(directions)) if use.cross_fit else sampled)[1:]
+    reach = radius * np.linalg.norm(slopes, axis=1)
+
+    tracker.observe(measurement)
+    tracker.drift = use.drift * np.clip(tracker.drift, -MAX_DRIFT * reach, MAX_DRIFT * reach)
+    costs = tracker.level if use.tracking else measurement.value
+    # A cost that is never negative cannot be kept much under a limit near zero.
+    margins = use.margin * np.minimum(MARGIN * tracker.error, np.where(measurement.is_signed, np.inf, abs(limits) / 2))
+    gaps = costs + margins - limits
+    # Slack that rests on a guess of the episode's length is not spent.
+    gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
+    demands = paced_demand(PACE * tracker.gain * gaps, tracker.drift, reach) if use.pacing else gaps + tracker.drift
+
+    solution = solve_subproblem(sampled[0], slopes, demands, radius)
+    if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():
+        solution = replace(solution, kind=StepKind.RECOVERY)
+    changes = slopes @ solution.step
+    return Plan(
+        solution=solution,
+        max_kl=max_kl,
+        costs=costs,
+        margins=margins,
+        changes=changes,
+        optimism=changes - sampled[1:] @ solution.step,
+        allowances=np.maximum(np.maximum(limits - costs, -demands), 0),
+        lowers_cost=bool((demands > 0).any()),
+    )

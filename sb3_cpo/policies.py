@@ -1,0 +1,34 @@
+"""SB3's actor-critic policies, with the defaults that suit a trust region."""
+
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+
+class MlpPolicy(ActorCriticPolicy):
+    """
+    ``ActorCriticPolicy`` with other defaults.
+
+    The first noise is smaller, since noise costs. A features extractor that learns is not shared with the critic,
+    whose steps would move the actor outside the trust region. Adam is fused, which is faster.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, **kwargs: Any
+    ):
+        kwargs.setdefault("log_std_init", -2.0 if kwargs.get("use_sde") else -0.5)
+        flatten_only = "features_extractor_class" not in kwargs and not isinstance(self, CnnPolicy | MultiInputPolicy)
+        kwargs.setdefault("share_features_extractor", flatten_only)
+        if "optimizer_class" not in kwargs:
+            kwargs.setdefault("optimizer_kwargs", {"eps": 1e-5, "fused": True})
+        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+
+class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):
+    """``ActorCriticCnnPolicy`` with the defaults of ``MlpPolicy``."""
+
+
+class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
+    """``MultiInputActorCriticPolicy`` with the defaults of ``MlpPolicy``."""

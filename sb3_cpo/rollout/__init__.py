@@ -1,0 +1,1 @@
+"""Acting, keeping episode accounts, and estimating what the current policy costs."""

@@ -1,0 +1,141 @@
+"""
+Scaling of observations and value targets.
+
+A linear layer can absorb a shift and a scale of its inputs or outputs. The networks therefore always take raw
+observations and return true values, and are rewritten in standard units only while they are trained.
+New statistics never change what a network computes.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+
+from sb3_cpo.structure import actor_layers, is_stock, observation_parts
+
+
+def compose(weight: th.Tensor, bias: th.Tensor, shift: th.Tensor, scale: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """The weight and bias of ``x -> layer(shift + scale * x)``, in double precision."""
+    return weight.double() * scale, bias.double() + weight.double() @ shift
+
+
+@th.no_grad()
+def _assign(layer: nn.Linear, weight: th.Tensor, bias: th.Tensor) -> None:
+    layer.weight.copy_(weight)
+    layer.bias.copy_(bias)
+
+
+def _snapshot(layer: nn.Linear) -> tuple[th.Tensor, th.Tensor]:
+    return layer.weight.detach().clone(), layer.bias.detach().clone()
+
+
+@contextmanager
+def standard_inputs(layer: nn.Linear, mean: th.Tensor, std: th.Tensor) -> Iterator[None]:
+    """Make ``layer`` take ``(x - mean) / std`` for a while. If it is not trained, it comes back bit for bit."""
+    raw_weight, raw_bias = _snapshot(layer)
+    _assign(layer, *compose(raw_weight, raw_bias, mean, std))
+    start_weight, start_bias = _snapshot(layer)
+    try:
+        yield
+    finally:
+        weight, bias = _snapshot(layer)
+        weight_change, bias_change = compose(weight - start_weight, bias - start_bias, -mean / std, 1 / std)
+        _assign(layer, raw_weight + weight_change, raw_bias + bias_change)
+
+
+@contextmanager
+def standard_outputs(layer: nn.Linear, mean: th.Tensor, std: th.Tensor) -> Iterator[None]:
+    """Hold ``layer``'s parameters in the units of ``(y - mean) / std`` for a while. It still returns ``y``."""
+    _assign(layer, layer.weight / std[:, None], (layer.bias - mean) / std)
+    hook = layer.register_forward_hook(lambda _layer, _inputs, output: th.addcmul(mean, output, std))
+    try:
+        yield
+    finally:
+        hook.remove()
+        _assign(layer, layer.weight * std[:, None], layer.bias * std + mean)
+
+
+class ObservationScaler(nn.Module):
+    """
+    The running mean and variance of the features of a stock policy that are raw ``Box`` observations.
+
+    :param policy: A new policy. One that runs the user's code on observations is left unscaled.
+    """
+
+    count: th.Tensor
+    mean: th.Tensor
+    var: th.Tensor
+    fingerprint: th.Tensor
+
+    def __init__(self, policy: ActorCriticPolicy):
+        super().__init__()
+        self.columns = _vector_columns(policy) if is_stock(policy) else {}
+        self.register_buffer("count", th.zeros((), dtype=th.float64))
+        self.register_buffer("mean", th.zeros(policy.features_dim, dtype=th.float64))
+        self.register_buffer("var", th.zeros(policy.features_dim, dtype=th.float64))
+        self.register_buffer("fingerprint", _fingerprint(actor_layers(policy)[0]) if self.columns else th.zeros(1))
+
+    @property
+    def std(self) -> th.Tensor:
+        """The standard deviation, or 1 for a feature that varies by no more than rounding."""
+        std = self.var.sqrt()
+        return th.where(std > 1e-6 * self.mean.abs() + 1e-12, std, 1.0)
+
+    def is_unscaled(self, layer: nn.Linear) -> bool:
+        """Whether the actor's first layer still has its random first weights, unlike one that was pretrained."""
+        return th.equal(_fingerprint(layer), self.fingerprint) and not self.count
+
+    def scale_first_weights(self, layer: nn.Linear) -> None:
+        """Make random first weights, which are meant for inputs of unit size, see standardized observations."""
+        _assign(layer, *compose(*_snapshot(layer), -self.mean / self.std, 1 / self.std))
+
+    def update(self, observations: PyTorchObs) -> None:
+        """Add a batch to the statistics."""
+        parts = _by_key(observations)
+        size = len(next(iter(parts.values())))
+        share = size / (self.count + size)
+        for key, columns in self.columns.items():
+            var, mean = th.var_mean(parts[key].reshape(size, -1).double(), dim=0, correction=0)
+            gap = mean - self.mean[columns]
+            self.var[columns] += share * (var - self.var[columns] + (1 - share) * gap**2)
+            self.mean[columns] += share * gap
+        self.count += size
+
+    @contextmanager
+    def standardized(self, observations: PyTorchObs, first_layers: Sequence[nn.Linear]) -> Iterator[PyTorchObs]:
+        """Yield the observations in standard units, while ``first_layers`` take them in those units."""
+        parts, std = _by_key(observations), self.std
+        for key, columns in self.columns.items():
+            flat = parts[key].reshape(len(parts[key]), -1)
+            parts[key] = ((flat - self.mean[columns]) / std[columns]).float().reshape(parts[key].shape)
+        with ExitStack() as stack:
+            for layer in first_layers:
+                stack.enter_context(standard_inputs(layer, self.mean, std))
+            yield parts.get(None, parts)
+
+
+def _by_key(observations: PyTorchObs) -> dict[Any, Any]:
+    return dict(observations.items()) if isinstance(observations, dict) else {None: observations}
+
+
+def _fingerprint(layer: nn.Module) -> th.Tensor:
+    return next(layer.parameters()).detach()[:, 0].clone()
+
+
+def _vector_columns(policy: ActorCriticPolicy) -> dict[str | None, slice]:
+    """Where each ``Box`` that is not an image lies among a stock policy's features."""
+    columns, start = {}, 0
+    for key, space in observation_parts(policy.observation_space).items():
+        extractor = policy.features_extractor.extractors[key] if key else None  # type: ignore[index]
+        size = extractor.features_dim if isinstance(extractor, NatureCNN) else get_flattened_obs_dim(space)
+        if isinstance(space, spaces.Box) and not isinstance(extractor, NatureCNN) and not is_image_space(space):
+            columns[key] = slice(start, start + size)
+        start += size
+    return columns
