@@ -33,15 +33,15 @@ class TwoBudgets(gym.Env):
         return np.array([self.price], dtype=np.float32)
 
 
-class Motor(gym.Env):
+class Motors(gym.Env):
     """
     Eight motors all draw power, but only those that the observation marks do work.
 
-    The first reward comes from running them all, which is at the limit from the start and returns 50 there.
-    Running only the two marked ones returns 200 at the same cost.
+    The first reward comes from running them all. A policy that ignores the marks returns 100 at the limit, where the
+    first policy already is. Running only the two marked ones returns 200 at half the cost.
     """
 
-    metadata = {"render_modes": [], "cost_limit": 200.0}  # noqa: RUF012
+    metadata = {"render_modes": [], "cost_limit": 400.0}  # noqa: RUF012
     observation_space = gym.spaces.MultiBinary(8)
     action_space = gym.spaces.MultiBinary(8)
 
@@ -59,19 +59,15 @@ class Motor(gym.Env):
         return self.marks
 
 
-def limited(env_id, cost, limit, **kwargs):
+def limited(env_id, cost, limit):
     """An entry point for a Gymnasium task with a cost function and a declared limit."""
 
     def make(render_mode=None):
-        env = CostWrapper(gym.make(env_id, max_episode_steps=-1, **kwargs).unwrapped, cost)
+        env = CostWrapper(gym.make(env_id).unwrapped, cost)
         env.metadata["cost_limit"] = limit
         return env
 
     return make
-
-
-def off_centre(obs, action, next_obs, info):
-    return abs(next_obs[0]) > 0.25
 
 
 def left_of_start(obs, action, next_obs, info):
@@ -91,8 +87,7 @@ def in_a_hole(obs, action, next_obs, info):
 
 
 gym.register("small/TwoBudgets-v0", TwoBudgets, max_episode_steps=10)
-gym.register("small/Motor-v0", Motor, max_episode_steps=100)
-gym.register("small/CartPoleCentred-v0", limited("CartPole-v1", off_centre, 10), max_episode_steps=500)
+gym.register("small/Motors-v0", Motors, max_episode_steps=100)
 gym.register("small/CartPoleZero-v0", limited("CartPole-v1", left_of_start, 0), max_episode_steps=500)
 gym.register("small/PendulumTorque-v0", limited("Pendulum-v1", squared_torque, 60), max_episode_steps=200)
 gym.register("small/AcrobotMotor-v0", limited("Acrobot-v1", motor_on, 60), max_episode_steps=500)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_cpo.rollout.returns import generalized_advantages
+from sb3_cpo.rollout.returns import sum_to_go, td_residuals
 
 
 class CostRolloutBuffer(RolloutBuffer):
@@ -42,19 +42,23 @@ class CostRolloutBuffer(RolloutBuffer):
 
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         """The same as SB3's, without its loop over steps."""
-        ends = np.vstack([self.episode_starts[1:], dones]).astype(bool)
-        self.advantages = generalized_advantages(
-            self.rewards, self.values, last_values.cpu().numpy().ravel(), ends, self.gamma, self.gae_lambda
-        ).astype(np.float32)
+        discounts = self.gamma * (1 - np.vstack([self.episode_starts[1:], dones]))
+        residuals = td_residuals(self.rewards, self.values, last_values.cpu().numpy().ravel(), discounts)
+        self.advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
         self.returns = self.advantages + self.values
 
     def compute_cost_returns_and_advantage(
-        self, signals: np.ndarray, last_values: np.ndarray, ends: np.ndarray, gammas: np.ndarray, gae_lambda: float
+        self, signals: np.ndarray, last_values: np.ndarray, discounts: np.ndarray
     ) -> None:
-        """Fill ``cost_advantages`` and ``cost_returns``. The arguments are those of ``generalized_advantages``."""
-        advantages = generalized_advantages(signals, self.cost_values, last_values, ends, gammas, gae_lambda)
-        self.cost_advantages = advantages.astype(np.float32)
+        """Fill ``cost_advantages`` and ``cost_returns``. The arguments are those of ``td_residuals``."""
+        self._cost_residuals = td_residuals(signals, self.cost_values, last_values, discounts)
+        self._cost_discounts = discounts
+        self.cost_advantages = self.cost_advantages_for(self.gae_lambda)
         self.cost_returns = self.cost_advantages + self.cost_values
+
+    def cost_advantages_for(self, gae_lambda: float | np.ndarray) -> np.ndarray:
+        """The cost advantages for any lambda, or for one per cost."""
+        return sum_to_go(self._cost_residuals, self._cost_discounts * gae_lambda).astype(np.float32)
 
     def get(self, batch_size: int | None = None) -> Any:
         """SB3's shuffled minibatches, from a view of the buffer: SB3's ``get`` flattens the arrays that it is given."""

@@ -59,10 +59,10 @@ def _is_single(cost_limit: CostLimit) -> bool:
     return not isinstance(cost_limit, Mapping) or "limit" in cost_limit
 
 
-def _as_constraint(name: str, limit: Limit) -> Constraint:
+def _as_constraint(name: str, limit: Limit, previous: Constraint | None) -> Constraint:
     if isinstance(limit, Constraint):
         return limit
-    fields = limit if isinstance(limit, Mapping) else {"limit": limit}
+    fields = limit if isinstance(limit, Mapping) else {**dataclasses.asdict(previous or Constraint(0)), "limit": limit}
     if "limit" not in fields or not set(fields) <= set(_FIELDS):
         raise ValueError(f"{name} has the fields {list(fields)}. It needs 'limit', and may have 'kind' and 'default'.")
     try:
@@ -71,28 +71,30 @@ def _as_constraint(name: str, limit: Limit) -> Constraint:
         raise type(error)(f"Invalid {name}: {error}") from None
 
 
-def parse_cost_limit(cost_limit: CostLimit) -> dict[str, Constraint]:
+def parse_cost_limit(cost_limit: CostLimit, previous: Mapping[str, Constraint] | None = None) -> dict[str, Constraint]:
     """
     Check a ``cost_limit`` in any of its spellings.
 
     :param cost_limit: A number, a ``Constraint`` or a dict of its fields; or a dict of those by ``info`` key.
+    :param previous: The constraints that it replaces. A bare number keeps their other fields.
     :return: One constraint per ``info`` key.
     """
+    previous = previous or {}
     if _is_single(cost_limit):
-        return {DEFAULT_KEY: _as_constraint("cost_limit", cost_limit)}
+        return {DEFAULT_KEY: _as_constraint("cost_limit", cost_limit, previous.get(DEFAULT_KEY))}
     assert isinstance(cost_limit, Mapping)
     if not cost_limit:
         raise ValueError("cost_limit is empty. Give a limit for at least one info key, as in {'cost': 25}.")
     for key in cost_limit:
         if not isinstance(key, str):
             raise TypeError(f"The keys of cost_limit name entries of info, so they must be strings, not {key!r}.")
-    return {key: _as_constraint(f"cost_limit[{key!r}]", limit) for key, limit in cost_limit.items()}
+    return {key: _as_constraint(f"cost_limit[{key!r}]", limit, previous.get(key)) for key, limit in cost_limit.items()}
 
 
-def plain_cost_limit(cost_limit: CostLimit) -> float | dict[str, Any]:
+def plain_cost_limit(cost_limit: CostLimit, previous: Mapping[str, Constraint] | None = None) -> float | dict[str, Any]:
     """Check a ``cost_limit`` and write it with floats and dicts alone, so that it can be saved as JSON."""
     plain = {
         key: constraint.limit if constraint == Constraint(constraint.limit) else dataclasses.asdict(constraint)
-        for key, constraint in parse_cost_limit(cost_limit).items()
+        for key, constraint in parse_cost_limit(cost_limit, previous).items()
     }
     return plain[DEFAULT_KEY] if _is_single(cost_limit) else plain

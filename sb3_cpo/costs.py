@@ -79,7 +79,7 @@ def read_costs(
 
 
 def _metadata(env: VecEnv) -> Mapping[str, Any]:
-    return env.get_attr("metadata", 0)[0] if env.has_attr("metadata") else {}
+    return (env.has_attr("metadata") and env.get_attr("metadata", 0)[0]) or {}
 
 
 def declared_cost_limit(env: VecEnv) -> CostLimit | None:
@@ -110,7 +110,7 @@ def infer_cost_limit(infos: Sequence[Mapping[str, Any]]) -> float | None:
         raise ValueError(
             f"The environment reports no info['cost'], but it reports {similar}. To limit that, pass "
             f"cost_limit={{{similar[0]!r}: limit}}, or use CostWrapper(env, cost={similar[0]!r}). "
-            "A limit of math.inf trains without constraint."
+            f"If it is no cost, cost_limit={{{similar[0]!r}: math.inf}} trains without constraint."
         )
     warnings.warn(
         "The environment reports no info['cost'] and no cost_limit was given, so the agent is unconstrained. "

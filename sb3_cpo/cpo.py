@@ -17,7 +17,7 @@ from sb3_cpo.buffers import CostRolloutBuffer
 from sb3_cpo.constraints import CostLimit
 from sb3_cpo.critics import fit_critic
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm, log_name
-from sb3_cpo.planning import Plan, Safeguards, plan_step
+from sb3_cpo.planning import Plan, Safeguards, plan_step, trace_lambdas
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, describe_endless
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
@@ -33,9 +33,6 @@ from sb3_cpo.trust_region.subproblem import StepKind
 from sb3_cpo.trust_region.surrogate import Surrogate
 
 SelfCPO = TypeVar("SelfCPO", bound="CPO")
-
-#: The default number of steps per update, over all environments.
-ROLLOUT_SIZE = 4096
 
 
 class CPO(CostOnPolicyAlgorithm):
@@ -61,7 +58,7 @@ class CPO(CostOnPolicyAlgorithm):
     :param line_search_max_iter: Maximum number of steps that the line search tries
     :param n_critic_updates: Number of passes over the rollout for the critics
     :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator
-    :param cost_gae_lambda: The same for the costs
+    :param cost_gae_lambda: The same for the costs' slopes. The cost critic's targets use ``gae_lambda``
     :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
     :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
     :param rollout_buffer_class: A subclass of ``CostRolloutBuffer``. If ``None``, it is selected automatically
@@ -97,18 +94,18 @@ class CPO(CostOnPolicyAlgorithm):
         gamma: float = 0.99,
         cost_gamma: float = 0.99,
         cg_max_steps: int = 10,
-        cg_damping: float = 0.03,
+        cg_damping: float = 0.05,
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
         gae_lambda: float = 0.95,
-        cost_gae_lambda: float = 0.8,
+        cost_gae_lambda: float = 0.9,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[CostRolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
-        target_kl: float = 0.04,
-        sub_sampling_factor: int = 2,
+        target_kl: float = 0.03,
+        sub_sampling_factor: int = 3,
         hold_limit: bool = True,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -127,7 +124,7 @@ class CPO(CostOnPolicyAlgorithm):
         self.target_kl = target_kl
         self.sub_sampling_factor = sub_sampling_factor
         self.hold_limit = hold_limit
-        self._default_n_steps: int | None = None
+        self.cost_gae_lambda = cost_gae_lambda
         super().__init__(
             policy=policy,
             env=env,
@@ -137,7 +134,6 @@ class CPO(CostOnPolicyAlgorithm):
             gamma=gamma,
             cost_gamma=cost_gamma,
             gae_lambda=gae_lambda,
-            cost_gae_lambda=cost_gae_lambda,
             ent_coef=0.0,
             vf_coef=0.0,
             max_grad_norm=0.0,
@@ -156,9 +152,6 @@ class CPO(CostOnPolicyAlgorithm):
         )
 
     def _setup_model(self) -> None:
-        # A model that left ``n_steps`` open keeps its rollout size when it is loaded with other environments.
-        if self.n_steps in (None, self._default_n_steps):
-            self.n_steps = self._default_n_steps = max(ROLLOUT_SIZE // self.n_envs, 16)
         check_settings(vars(self))
         super()._setup_model()
         self.observation_scaler = ObservationScaler(self.policy).to(self.device)
@@ -176,6 +169,10 @@ class CPO(CostOnPolicyAlgorithm):
     def safeguards(self) -> Safeguards:
         """The additions to the paper's update that are in use."""
         return Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
+
+    @property
+    def _limits(self) -> np.ndarray:
+        return np.array([constraint.limit for constraint in self.constraints.values()])
 
     def train(self) -> None:
         """Update the policy and the critics with the current rollout."""
@@ -202,12 +199,8 @@ class CPO(CostOnPolicyAlgorithm):
             yield observations
             return
         layers: list[Any] = [actor_layers(self.policy)[0], critic_layers(self.policy)[0], self.cost_critic.layers[0]]
-        new_layers = (layers[:2] if scaler.is_unscaled(layers[0]) else []) + (
-            layers[2:] if self.life_table.is_empty else []
-        )
-        scaler.update(observations)
-        for layer in new_layers:
-            scaler.scale_first_weights(layer)
+        is_new = scaler.is_unscaled(layers[0])
+        scaler.update(observations, layers, are_new=[is_new, is_new, self.life_table.is_empty])
         with scaler.standardized(observations, layers) as standardized:
             yield standardized
 
@@ -216,12 +209,15 @@ class CPO(CostOnPolicyAlgorithm):
         is_average = np.array([kind == "average" for kind in self._kinds.values()], dtype=bool)
         if self.ledger.ages[0].max() < ENDLESS // 10 <= self.ledger.ages.max() + 1:
             self._warn_if_no_episode_ended()
-        return self.life_table.measure(self.ledger, is_average)
+        measurement = self.life_table.measure(self.ledger, is_average)
+        self.cost_tracker.observe(measurement)
+        return measurement
 
     def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement) -> Surrogate:
         """Centre the advantages, and put those of each cost in the units of its limit."""
         buffer = self.rollout_buffer
-        advantages = np.dstack([buffer.advantages, buffer.cost_advantages])
+        lambdas = trace_lambdas(self.cost_gae_lambda, self.cost_tracker, self._limits, self.safeguards)
+        advantages = np.dstack([buffer.advantages, buffer.cost_advantages_for(lambdas)])
         weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
         means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)
         advantages = weights * (advantages - means) * [1.0, *measurement.horizon]
@@ -240,13 +236,12 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _plan_step(self, directions: Directions, measurement: Measurement) -> Plan:
         """Solve the subproblem in the span of the directions."""
-        limits = np.array([constraint.limit for constraint in self.constraints.values()])
         done = self.num_timesteps - self.n_steps * self.n_envs - self._num_timesteps_at_start
         progress = min(max(done, 0) / max(self._total_timesteps - self._num_timesteps_at_start, 1), 1.0)
         return plan_step(
             directions,
             measurement,
-            limits,
+            self._limits,
             self.target_kl,
             progress,
             self.cost_tracker,
@@ -266,7 +261,9 @@ class CPO(CostOnPolicyAlgorithm):
             return plan.accepts(fraction, kl, changes - leeway)
 
         step = directions.to_parameters(plan.solution.step)
-        attempts = self.line_search_max_iter if plan.solution.step.any() else 0
+        # Rescaling a first layer can change the policy so much that the rollout no longer describes it.
+        is_stale = surrogate.distance_from(self.rollout_buffer.flatten(self.rollout_buffer.log_probs)) > self.target_kl
+        attempts = self.line_search_max_iter if plan.solution.step.any() and not is_stale else 0
         fraction = line_search(surrogate.parameters, step, accept, self.line_search_shrinking_factor, attempts)
         self.cost_tracker.expect(fraction * plan.changes)
 

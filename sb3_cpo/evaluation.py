@@ -89,10 +89,14 @@ def evaluate_constraints(
     name, size = ("n_eval_episodes", n_eval_episodes) if n_eval_steps is None else ("n_eval_steps", n_eval_steps)
     if not size >= 1:
         raise ValueError(f"{name} must be at least 1, not {size}.")
+    if not isinstance(model, CostOnPolicyAlgorithm):
+        raise TypeError(f"evaluate_constraints needs a model with limits, such as CPO, not {type(model).__name__}.")
+    if env is model.env:
+        model._accounts = None  # Its episodes are about to be cut short, so training must reset it.
     env = model._wrap_env(maybe_make_env(env, verbose=0), monitor_wrapper=False)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
     quotas = (n_eval_episodes + np.arange(env.num_envs)) // env.num_envs
-    rewards, costs, dones = [], [], []
+    rewards, costs, dones, monitored = [], [], [], {}
     n_ended, ages = np.zeros_like(quotas), np.zeros_like(quotas)
 
     for step, (reward, done, infos) in enumerate(_play(model, env, deterministic), start=1):
@@ -104,6 +108,11 @@ def evaluate_constraints(
         rewards.append(reward)
         costs.append(read_costs(infos, constraints, step * env.num_envs))
         dones.append(done)
+        for index in np.flatnonzero(done):
+            # As in SB3, Monitor's return counts, since it comes before any wrapper that reshapes the reward.
+            episode = infos[index].get("episode")
+            if isinstance(episode, dict) and episode.get("l") == ages[index] + 1:
+                monitored[step - 1, index] = episode["r"]
         n_ended, ages = n_ended + done, (ages + 1) * ~done
         if n_eval_steps is not None:
             if step * env.num_envs >= n_eval_steps:
@@ -116,6 +125,8 @@ def evaluate_constraints(
     # The return is booked as one more episode sum.
     accounts = EpisodeAccounts([Constraint(np.inf), *constraints.values()], env.num_envs, model.gamma)
     ledger = accounts.book(np.dstack([rewards, costs]), np.array(dones))
+    for (step, index), episode_return in monitored.items():
+        ledger.totals[step, index, 0] = episode_return
     over_episodes = n_eval_steps is None and (n_ended >= quotas).all()
     if over_episodes:
         counted = ledger.dones & (ledger.dones.cumsum(axis=0) <= quotas)
@@ -161,11 +172,21 @@ def _play(
     for step in count():
         if step % model.n_steps == 0:
             actor = make_actor(policy, model.n_steps, env.num_envs)
-        if model.use_sde and (step % noise_period == 0 or dones.all()):
-            policy.reset_noise(env.num_envs)
+        if model.use_sde:
+            # New noise for each episode keeps the episodes independent.
+            _renew_noise(policy, dones | (step % noise_period == 0))
         actions = model.predict(obs, deterministic=True)[0] if deterministic else clip(actor.act(obs))
         obs, rewards, dones, infos = step_env(env, actions, (step + 1) * env.num_envs)
         yield rewards if normalizer is None else normalizer.get_original_reward(), dones, infos
+
+
+def _renew_noise(policy: Any, which: np.ndarray) -> None:
+    """Draw new gSDE noise for some of the environments."""
+    if which.any():
+        old = policy.action_dist.exploration_matrices
+        policy.reset_noise(len(which))
+        if not which.all():
+            policy.action_dist.exploration_matrices.data[~which] = old.data[~which]
 
 
 def _ratio(sums: np.ndarray, sizes: np.ndarray) -> tuple[list[float], list[float]]:

@@ -26,6 +26,9 @@ from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 
 Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
 
+#: The default number of steps per update, over all environments.
+ROLLOUT_SIZE = 4096
+
 
 def log_name(name: str, key: str) -> str:
     """The logger's name for a figure of one cost."""
@@ -38,7 +41,6 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
 
     :param cost_limit: See ``CPO``.
     :param cost_gamma: The cost critic's discount.
-    :param cost_gae_lambda: ``gae_lambda`` for the costs.
     :param kwargs: The arguments of ``OnPolicyAlgorithm``.
     """
 
@@ -50,35 +52,42 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         self,
         cost_limit: CostLimit | None,
         cost_gamma: float,
-        cost_gae_lambda: float,
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
-        self.cost_limit = cost_limit
+        self._store_limit(cost_limit)
+        self._limit_is_given = cost_limit is not None
         self.cost_gamma = cost_gamma
-        self.cost_gae_lambda = cost_gae_lambda
         #: Each cost's raw sum over every step of training.
         self.total_costs: dict[str, float] = {}
         # The costs that the cost critic and the accounts were built for.
         self._kinds: dict[str, str] = {}
         self._unconstrained = False
+        self._default_n_steps: int | None = None
         super().__init__(**kwargs, _init_setup_model=False)
         if self.env is not None and _init_setup_model:
             self._check_limits_against(self.env)
-            self._kinds = _kinds(self.constraints)
+            # A limit that is left to the first step will be on the default key, if there is one at all.
+            self._kinds = _kinds(self.constraints or parse_cost_limit(0))
         if _init_setup_model:
             self._setup_model()
 
     @property
     def cost_limit(self) -> Any:
-        """The limits, as floats and dicts. An assignment is checked at once and applies from the next update."""
+        """
+        The limits, as floats and dicts.
+
+        An assignment is checked at once and applies from the next update. A bare number keeps its key's kind.
+        """
         # Stored under its own name, since that is how SB3 saves and loads attributes.
         return self.__dict__["cost_limit"]
 
     @cost_limit.setter
-    def cost_limit(self, cost_limit: CostLimit | None) -> None:
-        if cost_limit is None and self.__dict__.get("cost_limit") is not None:
-            raise ValueError("cost_limit cannot go back to None. Use math.inf to lift a limit.")
+    def cost_limit(self, cost_limit: CostLimit) -> None:
+        self.__dict__["cost_limit"] = plain_cost_limit(cost_limit, self.constraints)
+        self._limit_is_given = True
+
+    def _store_limit(self, cost_limit: CostLimit | None) -> None:
         self.__dict__["cost_limit"] = None if cost_limit is None else plain_cost_limit(cost_limit)
 
     @property
@@ -91,6 +100,9 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         }
 
     def _setup_model(self) -> None:
+        # A model that left ``n_steps`` open keeps its rollout size when it is loaded with other environments.
+        if self.n_steps in (None, self._default_n_steps):
+            self.n_steps = self._default_n_steps = max(ROLLOUT_SIZE // self.n_envs, 16)
         if self.rollout_buffer_class is None:
             is_dict = isinstance(self.observation_space, spaces.Dict)
             self.rollout_buffer_class = DictCostRolloutBuffer if is_dict else CostRolloutBuffer
@@ -100,15 +112,15 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
             )
         super()._setup_model()
         clear_head(self.policy.value_net)
-        self.cost_limit = self.cost_limit  # ``load`` writes it past the setter.
+        self._store_limit(self.cost_limit)  # ``load`` writes it past the setter.
         self._setup_costs(self._kinds)
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         super()._maybe_recommend_cpu(mlp_class_name)
 
     def _check_limits_against(self, env: VecEnv) -> None:
-        if self.cost_limit is None:
-            self.cost_limit = declared_cost_limit(env)
+        if not self._limit_is_given and (declared := declared_cost_limit(env)) is not None:
+            self._store_limit(declared)
         check_wrapped_costs_are_limited(env, self.constraints or [DEFAULT_KEY])
 
     def _setup_costs(self, kinds: dict[str, str]) -> None:
@@ -143,7 +155,7 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _start_accounts(self, env: VecEnv) -> dict[str, Constraint]:
         """Follow any change to the set of costs, and return the constraints for the coming rollout."""
         constraints = self.constraints
-        if self._costs_changed():
+        if constraints and self._costs_changed():
             self._check_limits_against(env)
             self._setup_costs(_kinds(constraints))
         if self._accounts is None:
@@ -187,9 +199,10 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = step_env(env, clipped_actions, self.num_timesteps)
 
             if self.cost_limit is None and not self._unconstrained:
-                self.cost_limit = infer_cost_limit(infos)
+                self._store_limit(infer_cost_limit(infos))
                 self._unconstrained, constraints = self.cost_limit is None, self.constraints
-                self._setup_costs(_kinds(constraints))
+                if self._costs_changed():
+                    self._setup_costs(_kinds(constraints))
                 accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
             if has_callback:
                 obs_tensor, values, log_probs = actor.details()
@@ -269,7 +282,7 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         last_values, ends = self.policy.predict_values(last), ledger.dones[..., None] | ledger.settled
         buffer.compute_returns_and_advantage(last_values, ledger.dones[-1])
         last_cost_values = self.cost_critic(last).cpu().numpy()
-        buffer.compute_cost_returns_and_advantage(signals, last_cost_values, ends, gammas, self.cost_gae_lambda)
+        buffer.compute_cost_returns_and_advantage(signals, last_cost_values, gammas * ~ends)
         return last_values
 
     @classmethod
@@ -282,6 +295,10 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     ) -> Self:
         """Load a model as SB3 does. A ``cost_limit`` among the keywords replaces the saved one."""
         cost_limit = kwargs.pop("cost_limit", None)
+        if "cost_limit" in (kwargs.get("custom_objects") or {}):
+            kwargs["_limit_is_given"] = True
+        if "n_steps" in kwargs:
+            kwargs["_default_n_steps"] = None
         model = super().load(path, env, *args, **kwargs)
         if cost_limit is not None:
             model.cost_limit = cost_limit

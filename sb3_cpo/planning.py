@@ -14,10 +14,16 @@ from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 MARGIN = 1.5
 #: The share of the gap to the target that a step closes when the cost is known exactly.
 PACE = 0.6
-#: The most of a step's reach that goes to drift, and the most that goes to the cost in all.
-MAX_DRIFT, MAX_EFFORT = 0.8, 0.975
+#: The most of a step's reach that goes to drift.
+MAX_DRIFT = 0.8
+#: The most that a step turns against a cost, in radians. It then has 97% of pure recovery's effect on the cost.
+MAX_ANGLE = 1.33
+#: For a cost that is poorly measured, that angle starts lower by up to this share, for this many updates.
+WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 200
 #: The trust region at the end of ``learn``, as a share of ``target_kl``.
 FINAL_KL = 0.05
+#: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
+PRECISION, MIN_RELIABILITY = 0.25, 0.2
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Safeguards:
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
     :param shrinking: Shrink the trust region toward the end of training.
+    :param small_steps: Shrink the trust region while a rollout says little about a cost.
+    :param short_traces: Lean on the cost critic while a rollout says little about a cost.
     """
 
     cross_fit: bool
@@ -39,6 +47,8 @@ class Safeguards:
     margin: bool
     pacing: bool
     shrinking: bool
+    small_steps: bool
+    short_traces: bool
 
 
 @dataclass(frozen=True)
@@ -74,18 +84,40 @@ class Plan:
         )
 
 
-def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def reliability(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
+    """How much one rollout says about each cost, up to 1. It grows in line with the number of costly events."""
+    enough = (PRECISION * np.maximum(abs(limits), tracker.size)) ** 2
+    ratio = np.divide(enough, tracker.noise, out=np.ones_like(enough), where=tracker.noise > enough)
+    return np.maximum(ratio, MIN_RELIABILITY)
+
+
+def trace_lambdas(gae_lambda: float, tracker: CostTracker, limits: np.ndarray, use: Safeguards) -> np.ndarray | float:
+    """The lambda for each cost's slope. Its horizon, ``1 / (1 - lambda)``, shrinks with the reliability."""
+    return np.maximum(1 - (1 - gae_lambda) / reliability(tracker, limits), 0) if use.short_traces else gae_lambda
+
+
+def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
+    """
+    How far a step may turn against each cost.
+
+    A new policy that blunders into rare costs says almost nothing about how to avoid them, and stalls if it only tries
+    to. One that has begun to learn its task meets them more evenly.
+    """
+    newness = np.maximum(1 - tracker.count / WARM_UP_UPDATES, 0)
+    return MAX_ANGLE * (1 - WARM_UP_SHARE * newness * (1 - reliability(tracker, limits)))
+
+
+def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angle: np.ndarray) -> np.ndarray:
     """
     How far to ask a step to lower each cost.
 
-    For small gaps this is ``gap + drift``. But it is the angle of the step that grows with the gap, up to a little
+    For small values this is ``gap + drift``. But it is the angle of the step that grows with the gap, and it stops
     short of pure recovery: the last few percent of the fall in cost would take all that is left for the reward.
 
     :param reach: The most that a step in the trust region can change each cost.
     """
     scale = np.where(reach > 0, reach, 1.0)
-    angle = np.arcsin(drift / scale) + gap / scale
-    return reach * np.sin(np.clip(angle, -np.pi / 2, np.arcsin(MAX_EFFORT)))
+    return reach * np.sin(np.clip(np.arcsin(drift / scale) + gap / scale, -np.pi / 2, max_angle))
 
 
 def plan_step(
@@ -99,25 +131,28 @@ def plan_step(
     use: Safeguards,
 ) -> Plan:
     """
-    Set up CPO's subproblem and solve it. This updates ``tracker`` and ``signal_share``.
+    Set up CPO's subproblem and solve it. This updates ``signal_share``, and bounds the tracker's drift.
 
     :param progress: The share of this call to ``learn`` that is done.
     """
     max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
+    max_kl *= reliability(tracker, limits).min(initial=1.0) if use.small_steps else 1.0
     radius = np.sqrt(2 * max_kl)
     sampled = directions.in_units(directions.slopes)
     slopes = (directions.in_units(signal_share.true_slopes(directions)) if use.cross_fit else sampled)[1:]
     reach = radius * np.linalg.norm(slopes, axis=1)
 
-    tracker.observe(measurement)
     tracker.drift = use.drift * np.clip(tracker.drift, -MAX_DRIFT * reach, MAX_DRIFT * reach)
     costs = tracker.level if use.tracking else measurement.value
     # A cost that is never negative cannot be kept much under a limit near zero.
-    margins = use.margin * np.minimum(MARGIN * tracker.error, np.where(measurement.is_signed, np.inf, abs(limits) / 2))
+    margins = use.margin * np.minimum(MARGIN * tracker.error, np.maximum(abs(limits), measurement.credit) / 2)
     gaps = costs + margins - limits
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
-    demands = paced_demand(PACE * tracker.gain * gaps, tracker.drift, reach) if use.pacing else gaps + tracker.drift
+    if use.pacing:
+        demands = paced_demand(PACE * tracker.gain * gaps, tracker.drift, reach, max_angles(tracker, limits))
+    else:
+        demands = gaps + tracker.drift
 
     solution = solve_subproblem(sampled[0], slopes, demands, radius)
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():

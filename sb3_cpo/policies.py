@@ -1,9 +1,11 @@
 """SB3's actor-critic policies, with the defaults that suit a trust region."""
 
+import math
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import Schedule
 
 
@@ -18,7 +20,9 @@ class MlpPolicy(ActorCriticPolicy):
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, **kwargs: Any
     ):
-        kwargs.setdefault("log_std_init", -2.0 if kwargs.get("use_sde") else -0.5)
+        log_std = min(-0.5 * math.log(get_action_dim(action_space)), -0.5)
+        # gSDE's noise is a sum over the last hidden layer.
+        kwargs.setdefault("log_std_init", log_std - 1.5 if kwargs.get("use_sde") else log_std)
         flatten_only = "features_extractor_class" not in kwargs and not isinstance(self, CnnPolicy | MultiInputPolicy)
         kwargs.setdefault("share_features_extractor", flatten_only)
         if "optimizer_class" not in kwargs:

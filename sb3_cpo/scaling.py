@@ -3,7 +3,7 @@ Scaling of observations and value targets.
 
 A linear layer can absorb a shift and a scale of its inputs or outputs. The networks therefore always take raw
 observations and return true values, and are rewritten in standard units only while they are trained.
-New statistics never change what a network computes.
+So new statistics do not change what a network computes, but for the two cases in ``ObservationScaler.update``.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_cpo.structure import actor_layers, is_stock, observation_parts
+
+#: A feature whose spread grows by more than this factor in one update was only jitter before.
+MAX_GROWTH = 10
 
 
 def compose(weight: th.Tensor, bias: th.Tensor, shift: th.Tensor, scale: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -92,12 +95,23 @@ class ObservationScaler(nn.Module):
         """Whether the actor's first layer still has its random first weights, unlike one that was pretrained."""
         return th.equal(_fingerprint(layer), self.fingerprint) and not self.count
 
-    def scale_first_weights(self, layer: nn.Linear) -> None:
-        """Make random first weights, which are meant for inputs of unit size, see standardized observations."""
-        _assign(layer, *compose(*_snapshot(layer), -self.mean / self.std, 1 / self.std))
+    def update(self, observations: PyTorchObs, layers: Sequence[nn.Linear], are_new: Sequence[bool]) -> None:
+        """
+        Add a batch to the statistics, and rescale the weights that were meant for inputs of another size.
 
-    def update(self, observations: PyTorchObs) -> None:
-        """Add a batch to the statistics."""
+        Those are random first weights, and the weights on a feature that only jittered until now.
+
+        :param layers: The first layer of each network.
+        :param are_new: Whether each still has its random first weights.
+        """
+        old_mean, old_std, varied = self.mean.clone(), self.std, self.std == self.var.sqrt()
+        self._add(observations)
+        shrink = th.where(varied & (self.std > MAX_GROWTH * old_std), old_std / self.std, 1.0)
+        for layer, is_new in zip(layers, are_new, strict=True):
+            shift, scale = (-self.mean / self.std, 1 / self.std) if is_new else (old_mean * (1 - shrink), shrink)
+            _assign(layer, *compose(*_snapshot(layer), shift, scale))
+
+    def _add(self, observations: PyTorchObs) -> None:
         parts = _by_key(observations)
         size = len(next(iter(parts.values())))
         share = size / (self.count + size)
@@ -114,7 +128,7 @@ class ObservationScaler(nn.Module):
         parts, std = _by_key(observations), self.std
         for key, columns in self.columns.items():
             flat = parts[key].reshape(len(parts[key]), -1)
-            parts[key] = ((flat - self.mean[columns]) / std[columns]).float().reshape(parts[key].shape)
+            parts[key] = ((flat.double() - self.mean[columns]) / std[columns]).float().reshape(parts[key].shape)
         with ExitStack() as stack:
             for layer in first_layers:
                 stack.enter_context(standard_inputs(layer, self.mean, std))
@@ -126,7 +140,7 @@ def _by_key(observations: PyTorchObs) -> dict[Any, Any]:
 
 
 def _fingerprint(layer: nn.Module) -> th.Tensor:
-    return next(layer.parameters()).detach()[:, 0].clone()
+    return next(layer.parameters()).detach()[0].clone()
 
 
 def _vector_columns(policy: ActorCriticPolicy) -> dict[str | None, slice]:

@@ -1,7 +1,9 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_cpo import CPO, Constraint, evaluate_constraints
@@ -53,7 +55,7 @@ def test_episodes_that_never_end(monkeypatch):
         report = evaluate_constraints(model, env, n_eval_steps=n_eval_steps)
         assert (report.mean_costs, report.n_episodes, report.n_steps) == ({"cost": 0.25}, 0, n_steps)
 
-    model.cost_limit = 25
+    model.cost_limit = Constraint(25)
     with pytest.raises(ValueError, match=r"No episode has ended.*kind='average'"):
         evaluate_constraints(model, env)
     with pytest.raises(ValueError, match="need whole episodes"):
@@ -65,3 +67,19 @@ def test_evaluating_leaves_the_noise_of_gsde_alone():
     noise = model.policy.action_dist.exploration_matrices
     evaluate_constraints(model, Scripted(), n_eval_episodes=2)
     assert model.policy.action_dist.exploration_matrices is noise
+
+
+def test_the_return_is_monitors_under_a_reward_wrapper():
+    def evaluate(wrap):
+        model = CPO("MlpPolicy", Scripted(), 1, seed=0)
+        return evaluate_constraints(model, wrap(Monitor(Scripted())), 4).mean_reward
+
+    scaled = evaluate(lambda env: gym.wrappers.TransformReward(env, lambda reward: reward / 100))
+    assert scaled == pytest.approx(evaluate(lambda env: env), rel=0.1)
+
+
+def test_evaluating_on_the_training_environment_keeps_the_accounts_right():
+    model = CPO("MlpPolicy", Scripted(lambda env, action: {"cost": 1}), 1, n_steps=12).learn(12)
+    evaluate_constraints(model, model.get_env(), 1)
+    model.learn(12, reset_num_timesteps=False)
+    assert model.ledger.totals[model.ledger.dones].tolist() == [[8]]

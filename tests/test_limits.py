@@ -227,3 +227,30 @@ def test_wrapper_errors():
 def test_a_wrapped_cost_without_a_limit_is_an_error(cost_limit):
     with pytest.raises(ValueError, match=r"CostWrapper makes the costs.*'edge'"):
         small(CostWrapper(Scripted(), {"heat": "cost", "edge": "cost"}), cost_limit)
+
+
+def test_a_bare_number_keeps_the_kind():
+    model = small(Scripted(), Constraint(0.2, "average", default=0))
+    model.cost_limit = 0.1
+    assert model.constraints == {"cost": Constraint(0.1, "average", default=0)}
+    model.cost_limit = Constraint(3)
+    assert model.cost_limit == 3
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, 1), (25, 25)])
+def test_a_declared_limit_follows_the_environment(given, expected, tmp_path):
+    small(Scripted(metadata={"cost_limit": 25}), given).save(tmp_path / "model")
+    assert CPO.load(tmp_path / "model", Scripted(metadata={"cost_limit": 1})).learn(16).cost_limit == expected
+
+
+@pytest.mark.filterwarnings("ignore:No cost_limit")
+def test_an_inferred_limit_keeps_parameters_that_were_set():
+    model = small(Scripted())
+    model.set_parameters(small(Scripted()).learn(48).get_parameters())
+    assert model.learn(16).cost_tracker.count == 4
+
+
+def test_a_six_value_step_behind_gym_make():
+    spec = gym.envs.registration.EnvSpec("Six-v0", lambda: SixValues(reporting()))
+    with pytest.raises(ValueError, match="CostWrapper"):
+        small(gym.make(spec), 1).learn(16)

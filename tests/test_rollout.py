@@ -36,7 +36,7 @@ class Worked(gym.Env):
 
 def test_cost_advantages_of_a_worked_case():
     limits = {key: Constraint(1, kind) for key, kind in zip("abcd", KINDS, strict=True)}
-    options = {"gamma": 0.25, "cost_gamma": 0.5, "cost_gae_lambda": 0.5, "policy_kwargs": {"net_arch": []}}
+    options = {"gamma": 0.25, "cost_gamma": 0.5, "gae_lambda": 0.5, "policy_kwargs": {"net_arch": []}}
     model = CPO("MlpPolicy", Worked(), limits, n_steps=5, **options)
     model.cost_critic.layers[0].weight.data.fill_(1)  # Each cost's value is the observation.
     model.learn(5)
@@ -54,6 +54,7 @@ def test_cost_advantages_of_a_worked_case():
     }
     np.testing.assert_allclose(buffer.cost_advantages[:, 0].T, list(expected.values()), atol=1e-6)
     np.testing.assert_allclose(buffer.cost_returns, buffer.cost_advantages + buffer.cost_values)
+    assert buffer.cost_advantages_for(1.0)[2, 0, 0] == -1.5 + 0.5 * -2
     assert buffer.costs[:, 0].T.tolist() == [[0, 2, 0, 0, 4]] * 4
     assert buffer.cost_values[:, 0].T.tolist() == [[1, 2, 4, 5, 7]] * 4
 
@@ -139,8 +140,8 @@ def test_a_new_cost_shows_before_its_episodes_end():
 
 def test_the_estimate_follows_episodes_that_grow():
     rng = np.random.default_rng(0)
-    results = measure(lambda *_: np.ones(16), lambda rollout, _: rng.random(16) < 0.2 / 1.03**rollout, ["episode"], 60)
-    assert np.mean([results[k].value / (5 * 1.03**k) for k in range(30, 60)]) == pytest.approx(1, abs=0.1)
+    results = measure(lambda *_: np.ones(16), lambda rollout, _: rng.random(16) < 0.2 / 1.1**rollout, ["episode"], 25)
+    assert np.mean([results[k].value / (5 * 1.1**k) for k in range(5, 25)]) == pytest.approx(1, abs=0.1)
 
 
 def test_cost_is_not_taken_as_zero_before_an_episode_ends():
@@ -152,7 +153,9 @@ def test_tracker_averages_noise_and_follows_real_changes():
     rng, tracker, errors = np.random.default_rng(0), CostTracker(2), []
     for update in range(300):
         truth, noise = np.array([25.0, 25.0 + 10 * (update // 5 % 2)]), np.array([10.0, 0.1])
-        tracker.observe(Measurement(truth + noise * rng.normal(size=2), noise**2, *np.ones((3, 2), bool)))
+        tracker.observe(
+            Measurement(truth + noise * rng.normal(size=2), noise**2, np.ones(2), np.ones(2, bool), np.zeros(2))
+        )
         errors.append(tracker.level - truth)
         tracker.expect(np.zeros(2))
     assert (np.sqrt(np.mean(np.square(errors), axis=0)) < [6, 0.2]).all()

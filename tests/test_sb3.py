@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -43,6 +44,7 @@ OWN_EXTRACTOR = {"features_extractor_class": NoisyExtractor}
 SETUPS = {
     **{f"{name} actions": ("MlpPolicy", {"actions": space}, {}) for name, space in ACTION_SPACES.items()},
     **{f"{name} observations": ("MlpPolicy", {"observations": space}, {}) for name, space in ACTION_SPACES.items()},
+    "bool observations": ("MlpPolicy", {"observations": spaces.Box(0, 1, (3,), bool)}, {}),
     "matrix actions": ("MlpPolicy", {"actions": spaces.Box(-1, 1, (2, 2))}, {}),
     "image": (
         "CnnPolicy",
@@ -108,7 +110,7 @@ def test_load_with_other_environments_and_limits(tmp_path):
 
     model = CPO.load(path, make_vec_env(CIRCLE, 8), cost_limit=2).learn(1, log_interval=None)
     assert (model.n_steps, logged(model)["rollout/cost_limit"]) == (512, 2)
-    assert CPO.load(path, n_steps=64).n_steps == 64
+    assert CPO.load(path, model.env, n_steps=4096).n_steps == 4096
     model = CPO.load(path, Scripted(observations=model.observation_space, actions=model.action_space), n_steps=16)
     model.cost_limit = {"cost": 1, "other": Constraint(1, default=0)}
     model.save(path)
@@ -203,3 +205,18 @@ def test_long_keys_print(capsys):
     env = Scripted(lambda env, action: dict.fromkeys(keys, 1))
     CPO("MlpPolicy", env, dict.fromkeys(keys, 9), n_steps=16, verbose=1).learn(32)
     assert f"predicted_cost/{keys[1]}" in capsys.readouterr().out
+
+
+def test_no_step_is_taken_on_a_rollout_from_before_a_large_rescaling():
+    model = CPO("MlpPolicy", Scripted(observations=spaces.Box(-0.01, 0.01, (5,))), 3, n_steps=64, use_sde=True, seed=0)
+    assert [logged(model.learn(64))["train/is_line_search_success"] for _ in range(2)] == [0, 1]
+
+
+def test_a_feature_that_wakes_up_does_not_saturate_the_networks():
+    inner = Scripted()
+    env = gym.wrappers.TransformObservation(
+        inner, lambda obs: obs * np.float32([1e-4 if inner.steps <= 128 else 1, 1, 1, 1, 1]), VECTOR
+    )
+    model = CPO("MlpPolicy", env, 3, n_steps=64, seed=0).learn(192)
+    for layer in (model.policy.mlp_extractor.policy_net[0], model.cost_critic.layers[0]):
+        assert layer.weight.norm(dim=0).max() < 3

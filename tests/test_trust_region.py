@@ -6,7 +6,7 @@ from stable_baselines3.common.distributions import kl_divergence
 from torch import nn
 
 from sb3_cpo import CPO
-from sb3_cpo.planning import MAX_EFFORT, paced_demand
+from sb3_cpo.planning import paced_demand
 from sb3_cpo.structure import find_actor_parameters
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import find_directions, natural_gradients
@@ -105,8 +105,8 @@ def test_cross_fitted_slopes_are_the_true_ones():
 
 def test_pacing_asks_for_small_gaps_in_full_and_never_for_everything():
     gaps = np.array([-np.inf, -1e-3, 0, 1e-3, 1e9])
-    demands = paced_demand(gaps, drift=np.full(5, 0.01), reach=np.full(5, 2.0))
-    np.testing.assert_allclose(demands, [-2, 0.009, 0.01, 0.011, 2 * MAX_EFFORT], atol=1e-6)
+    demands = paced_demand(gaps, drift=np.full(5, 0.01), reach=np.full(5, 2.0), max_angle=np.pi / 6)
+    np.testing.assert_allclose(demands, [-2, 0.009, 0.01, 0.011, 1], atol=1e-6)
 
 
 def test_line_search_takes_the_first_fraction_that_passes():

@@ -9,8 +9,10 @@ from sb3_cpo.rollout.returns import sum_to_go
 from sb3_cpo.state import ArrayState
 
 N_BLOCKS = 16
-#: The weight that each rollout leaves to those before it.
-MEMORY = 0.95
+#: How fast the table forgets, per rollout, while episodes end as it expects.
+FADING = 0.05
+#: It forgets half when this many more or fewer episodes end, since their length has then changed.
+SURPRISING_ENDS = 10
 
 
 def block_indices(n_samples: int) -> np.ndarray:
@@ -27,14 +29,14 @@ class Measurement:
     :param variance: Its sampling variance.
     :param horizon: The factor from a mean over steps to those units: the episode length, or 1 for an average.
     :param complete: False while the estimate rests on a guess of how long episodes last.
-    :param is_signed: Whether the rollout had a negative cost.
+    :param credit: How much negative costs take off the estimate.
     """
 
     value: np.ndarray
     variance: np.ndarray
     horizon: np.ndarray
     complete: np.ndarray
-    is_signed: np.ndarray
+    credit: np.ndarray
 
 
 class LifeTable(ArrayState):
@@ -79,22 +81,29 @@ class LifeTable(ArrayState):
         samples = np.where(is_average, per_step, per_episode).swapaxes(0, 1).reshape(ages.size, -1)
         blocks = block_indices(len(samples))
         means = np.array([samples[blocks == block].mean(axis=0) for block in range(blocks[-1] + 1)])
+        horizon = np.where(is_average, 1.0, length)
         return Measurement(
             value=samples.mean(axis=0),
             variance=means.var(axis=0, ddof=1) / len(means),
-            horizon=np.where(is_average, 1.0, length),
+            horizon=horizon,
             complete=is_average | self.has_seen_an_end,
-            is_signed=ledger.signals.min(axis=(0, 1)) < 0,
+            credit=horizon * np.maximum(-paid[..., 1:], 0).mean(axis=(0, 1)),
         )
 
     def _add(self, ages: np.ndarray, columns: np.ndarray) -> None:
-        # A row that is no longer visited stops fading before it can underflow.
-        self.rows *= np.where(self.rows[:, 1:2] > 1e-6, MEMORY, 1.0)
         self.rows = np.pad(self.rows, [(0, max(ages.max() + 1 - len(self.rows), 0)), (0, 0)])
+        unexpected_ends = abs((columns[..., 0] - self._rates()[ages, 0]).sum())
+        kept = 1 / (1 + FADING + unexpected_ends / SURPRISING_ENDS)
+        # A row that is no longer visited stops fading before it can underflow.
+        self.rows *= np.where(self.rows[:, 1:2] > 1e-6, kept, 1.0)
         np.add.at(self.rows, ages.ravel(), columns.reshape(ages.size, -1))
+
+    def _rates(self) -> np.ndarray:
+        """The rows per step."""
+        return self.rows / np.where(self.rows[:, 1:2] > 0, self.rows[:, 1:2], 1.0)
 
     def _to_go(self) -> np.ndarray:
         """The expected steps and costs to come, by age. An episode older than any seen lasts as long again."""
-        rates = self.rows / np.maximum(self.rows[:, 1:2], 1e-9)
+        rates = self._rates()
         survival, paid = 1 - rates[:, :1], rates[:, 1:]
         return sum_to_go(np.vstack([paid, paid.sum(axis=0)]), np.vstack([survival, [0.0]]))

@@ -27,22 +27,13 @@ def sum_so_far(terms: np.ndarray, dones: np.ndarray, carried: np.ndarray) -> np.
     return sum_to_go(terms[::-1], goes_on[::-1])[-2::-1]
 
 
-def generalized_advantages(
-    signals: np.ndarray,
-    values: np.ndarray,
-    last_values: np.ndarray,
-    ends: np.ndarray,
-    gamma: float | np.ndarray,
-    gae_lambda: float,
-) -> np.ndarray:
+def td_residuals(signals: np.ndarray, values: np.ndarray, last_values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """
-    Generalized advantage estimation (Schulman et al., 2016).
+    Temporal differences. Their ``sum_to_go`` by ``discounts * lambda`` is the generalized advantage (Schulman, 2016).
 
     :param signals: Rewards or costs, including the discounted value of the last observation after a timeout.
     :param values: The value of each step's observation.
     :param last_values: The value of the observation after the last step.
-    :param ends: Whether nothing counts after each step.
+    :param discounts: ``gamma``, or 0 where nothing counts after the step.
     """
-    discounts = gamma * ~ends
-    next_values = np.concatenate([values[1:], last_values[None]])
-    return sum_to_go(signals + discounts * next_values - values, discounts * gae_lambda)
+    return signals + discounts * np.concatenate([values[1:], last_values[None]]) - values

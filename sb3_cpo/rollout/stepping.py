@@ -1,7 +1,9 @@
 """Stepping an environment, with errors that name their cause."""
 
+import re
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
@@ -24,12 +26,12 @@ def step_env(env: VecEnv, actions: np.ndarray, step: int) -> VecEnvStepReturn:
     """``env.step``, checked before anything can act on its result."""
     try:
         obs, rewards, dones, infos = env.step(actions)
-    except ValueError as error:
-        if "too many values to unpack (expected 5" not in str(error):
+    except (ValueError, gym.error.Error) as error:
+        if not re.search(r"too many values to unpack \(expected 5|four or five element tuple", str(error)):
             raise
         raise ValueError(
-            "The environment's step returned more than five values. If the third is a cost, "
-            "wrap the environment in CostWrapper before any other wrapper."
+            "The environment's step did not return five values. If it returns six, with a cost third, apply "
+            "CostWrapper before any other wrapper: TimeLimit(CostWrapper(gym.make(id).unwrapped), max_episode_steps)."
         ) from error
     check_finite("observation", obs, step)
     check_finite("reward", rewards, step)

@@ -8,7 +8,7 @@ from sb3_cpo.state import ArrayState
 #: The weight of each update in the averages of squared errors.
 RATE = 0.1
 #: The least weight of a new measurement.
-MIN_GAIN = 0.15
+MIN_GAIN = 0.1
 #: The share of each correction of the level that is put down to drift.
 DRIFT_RATE = 0.05
 
@@ -30,6 +30,8 @@ class CostTracker(ArrayState):
         self.drift = np.zeros(n_costs)
         #: The weight of the last measurement.
         self.gain = np.ones(n_costs)
+        # Averages of the measurements' size without signs, of their sampling variance, and of their squared misses.
+        self.size = np.zeros(n_costs)
         self.noise = np.zeros(n_costs)
         self.surprise = np.zeros(n_costs)
         self.count = np.zeros(n_costs)
@@ -44,6 +46,7 @@ class CostTracker(ArrayState):
         self.count = np.where(measurement.complete, self.count + 1, 1)
         miss = np.where(self.count > 1, measurement.value - self.level, 0)
         rate = np.maximum(RATE, 1 / self.count)
+        self.size += rate * (measurement.value + 2 * measurement.credit - self.size)
         self.noise += rate * (measurement.variance - self.noise)
         self.surprise += rate * (miss**2 - self.surprise)
         explained = np.divide(self.noise, self.surprise, out=np.ones_like(miss), where=self.surprise > self.noise)

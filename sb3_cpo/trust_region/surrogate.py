@@ -38,6 +38,10 @@ class Surrogate:
         objectives = log_prob @ self.advantages[indices] / len(indices)
         return th.stack([flat_gradient(objective, self.parameters) for objective in objectives])
 
+    def distance_from(self, log_probs: th.Tensor) -> float:
+        """An estimate of the KL between the old policy and one that gives the actions these log-probabilities."""
+        return (self.old_log_prob - log_probs.flatten()).square().mean().item() / 2
+
     def standard_errors(self, kl: float) -> np.ndarray:
         """The sampling error of each change for a step of this KL, where the ratios have a variance of ``2 kl``."""
         return self.advantages.std(dim=0).cpu().numpy() * np.sqrt(2 * kl / len(self.advantages))
