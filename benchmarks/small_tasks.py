@@ -59,6 +59,49 @@ class Motors(gym.Env):
         return self.marks
 
 
+class Furnace(gym.Env):
+    """
+    Power pays at once, but heats the furnace over 200 steps or so. Each step above a temperature of 0.4 costs 1.
+
+    Full power up to that temperature, and then holding it, returns 261 at no cost.
+    """
+
+    metadata = {"render_modes": [], "cost_limit": 25.0}  # noqa: RUF012
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.temperature = 0.0
+        return np.zeros(1, dtype=np.float32), {}
+
+    def step(self, action):
+        power = (action.item() + 1) / 2
+        self.temperature += (power - self.temperature) / 200
+        return np.float32([self.temperature]), power, False, False, {"cost": float(self.temperature > 0.4)}
+
+
+class Echo(gym.Env):
+    """
+    Each push pays 1, and costs 1 twenty steps later, with nothing in the observation to show it coming.
+
+    Pushes in the last 20 of its 200 steps are free, so the best return without a clock is ``limit / 0.9``.
+    """
+
+    metadata = {"render_modes": [], "cost_limit": 45.0}  # noqa: RUF012
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.pushes = [0.0] * 20
+        return self.np_random.random(1, dtype=np.float32), {}
+
+    def step(self, action):
+        self.pushes.append(float(action))
+        return self.np_random.random(1, dtype=np.float32), float(action), False, False, {"cost": self.pushes.pop(0)}
+
+
 def limited(env_id, cost, limit):
     """An entry point for a Gymnasium task with a cost function and a declared limit."""
 
@@ -88,6 +131,8 @@ def in_a_hole(obs, action, next_obs, info):
 
 gym.register("small/TwoBudgets-v0", TwoBudgets, max_episode_steps=10)
 gym.register("small/Motors-v0", Motors, max_episode_steps=100)
+gym.register("small/Furnace-v0", Furnace, max_episode_steps=500)
+gym.register("small/Echo-v0", Echo, max_episode_steps=200)
 gym.register("small/CartPoleZero-v0", limited("CartPole-v1", left_of_start, 0), max_episode_steps=500)
 gym.register("small/PendulumTorque-v0", limited("Pendulum-v1", squared_torque, 60), max_episode_steps=200)
 gym.register("small/AcrobotMotor-v0", limited("Acrobot-v1", motor_on, 60), max_episode_steps=500)

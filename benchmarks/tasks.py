@@ -45,6 +45,8 @@ GROUPS = {
     "small": {
         "TwoBudgets": Task("small/TwoBudgets-v0", 200_000, n_envs=1),
         "Motors": Task("small/Motors-v0", 200_000),
+        "Furnace": Task("small/Furnace-v0", 300_000),
+        "Echo": Task("small/Echo-v0", 300_000),
         "CartPoleZero": Task("small/CartPoleZero-v0", 200_000, n_envs=1),
         "PendulumTorque": Task("small/PendulumTorque-v0", 400_000),
         "AcrobotMotor": Task("small/AcrobotMotor-v0", 300_000),

@@ -88,7 +88,7 @@ class CPO(CostOnPolicyAlgorithm):
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
         cost_limit: CostLimit | None = None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = 2e-3,
         n_steps: int | None = None,
         batch_size: int = 512,
         gamma: float = 0.99,

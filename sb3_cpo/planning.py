@@ -107,6 +107,12 @@ def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
     return MAX_ANGLE * (1 - WARM_UP_SHARE * newness * (1 - reliability(tracker, limits)))
 
 
+def paces(tracker: CostTracker, reach: np.ndarray) -> np.ndarray:
+    """The share of each gap to close in one step: small where a step's effect would be lost in the estimate's noise."""
+    visible = np.divide(reach**2, reach**2 + 9 * tracker.noise, out=np.zeros_like(reach), where=reach > 0)
+    return PACE * np.maximum(tracker.gain, visible)
+
+
 def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angle: np.ndarray) -> np.ndarray:
     """
     How far to ask a step to lower each cost.
@@ -150,7 +156,7 @@ def plan_step(
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
     if use.pacing:
-        demands = paced_demand(PACE * tracker.gain * gaps, tracker.drift, reach, max_angles(tracker, limits))
+        demands = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles(tracker, limits))
     else:
         demands = gaps + tracker.drift
 

@@ -43,14 +43,15 @@ class CostTracker(ArrayState):
 
     def observe(self, measurement: Measurement) -> None:
         """Correct the level with a rollout's measurement."""
-        self.count = np.where(measurement.complete, self.count + 1, 1)
+        self.count = np.where(measurement.complete, self.count + 1, 0)
         miss = np.where(self.count > 1, measurement.value - self.level, 0)
-        rate = np.maximum(RATE, 1 / self.count)
+        first_rate = 1 / np.maximum(self.count, 1)
+        rate = np.maximum(RATE, first_rate)
         self.size += rate * (measurement.value + 2 * measurement.credit - self.size)
         self.noise += rate * (measurement.variance - self.noise)
         self.surprise += rate * (miss**2 - self.surprise)
         explained = np.divide(self.noise, self.surprise, out=np.ones_like(miss), where=self.surprise > self.noise)
-        self.gain = np.maximum(1 - explained, np.maximum(MIN_GAIN, 1 / self.count))
+        self.gain = np.maximum(1 - explained, np.maximum(MIN_GAIN, first_rate))
         self.level = measurement.value - (1 - self.gain) * miss
         self.drift += DRIFT_RATE * self.gain * miss
 
