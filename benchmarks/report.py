@@ -13,7 +13,7 @@ from benchmarks.learn import RESULTS, ROW_STEPS, VARIANTS
 from benchmarks.tasks import GROUPS, TASKS
 
 STEPS, SECONDS, EPISODES, RETURN = range(4)
-LABELS = {"cpo": "CPO", "plain": "plain CPO", "trpo": "TRPO", "omnisafe": "OmniSafe's CPO"}
+LABELS = {"cpo": "CPO", "plain": "plain CPO", "trpo": "TRPO"}
 
 
 def load(name, variant):
@@ -61,8 +61,8 @@ def print_table(names, variants):
                 finals = np.array([final(rows) for rows in runs])
                 costs = finals[:, 1:].mean(axis=0), finals[:, 1:].max(axis=0), limits
                 over = np.mean([excess(rows, task, limits) for rows in runs], axis=0)
-                cells = name, LABELS.get(variant, variant), f"{runs[0][-1, STEPS] / 1e6:g}M", len(runs)
-                print("", *cells, spread(finals[:, 0]), *map(listed, costs), listed(over), "", sep=" | ")
+                cells = name, LABELS.get(variant, variant), f"{runs[0][-1, STEPS] / 1e6:g}M", str(len(runs))
+                print("|", " | ".join([*cells, spread(finals[:, 0]), *map(listed, costs), listed(over)]), "|")
 
 
 def draw(names, variants, file):
@@ -97,7 +97,7 @@ def draw(names, variants, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("group", choices=GROUPS)
-    parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, "omnisafe"], default=list(LABELS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(LABELS))
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     print_table(GROUPS[args.group], args.variants)

@@ -3,6 +3,7 @@
 import io
 import pathlib
 from collections import deque
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import numpy as np
@@ -56,14 +57,15 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         **kwargs: Any,
     ):
         self._store_limit(cost_limit)
-        self._limit_is_given = cost_limit is not None
+        # What was chosen for settings that the user left open. They are chosen again for another environment.
+        self._default_limit: CostLimit | None = None
+        self._default_n_steps: int | None = None
         self.cost_gamma = cost_gamma
         #: Each cost's raw sum over every step of training.
         self.total_costs: dict[str, float] = {}
         # The costs that the cost critic and the accounts were built for.
         self._kinds: dict[str, str] = {}
         self._unconstrained = False
-        self._default_n_steps: int | None = None
         super().__init__(**kwargs, _init_setup_model=False)
         if self.env is not None and _init_setup_model:
             self._check_limits_against(self.env)
@@ -85,10 +87,12 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     @cost_limit.setter
     def cost_limit(self, cost_limit: CostLimit) -> None:
         self.__dict__["cost_limit"] = plain_cost_limit(cost_limit, self.constraints)
-        self._limit_is_given = True
+        self._default_limit = None
 
-    def _store_limit(self, cost_limit: CostLimit | None) -> None:
+    def _store_limit(self, cost_limit: CostLimit | None, is_default: bool = False) -> None:
         self.__dict__["cost_limit"] = None if cost_limit is None else plain_cost_limit(cost_limit)
+        if is_default:
+            self._default_limit = deepcopy(self.cost_limit)
 
     @property
     def constraints(self) -> dict[str, Constraint]:
@@ -100,7 +104,6 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         }
 
     def _setup_model(self) -> None:
-        # A model that left ``n_steps`` open keeps its rollout size when it is loaded with other environments.
         if self.n_steps in (None, self._default_n_steps):
             self.n_steps = self._default_n_steps = max(ROLLOUT_SIZE // self.n_envs, 16)
         if self.rollout_buffer_class is None:
@@ -119,8 +122,8 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         super()._maybe_recommend_cpu(mlp_class_name)
 
     def _check_limits_against(self, env: VecEnv) -> None:
-        if not self._limit_is_given and (declared := declared_cost_limit(env)) is not None:
-            self._store_limit(declared)
+        if self.cost_limit == self._default_limit and (declared := declared_cost_limit(env)) is not None:
+            self._store_limit(declared, is_default=True)
         check_wrapped_costs_are_limited(env, self.constraints or [DEFAULT_KEY])
 
     def _setup_costs(self, kinds: dict[str, str]) -> None:
@@ -199,7 +202,7 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = step_env(env, clipped_actions, self.num_timesteps)
 
             if self.cost_limit is None and not self._unconstrained:
-                self._store_limit(infer_cost_limit(infos))
+                self._store_limit(infer_cost_limit(infos), is_default=True)
                 self._unconstrained, constraints = self.cost_limit is None, self.constraints
                 if self._costs_changed():
                     self._setup_costs(_kinds(constraints))
@@ -295,8 +298,6 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     ) -> Self:
         """Load a model as SB3 does. A ``cost_limit`` among the keywords replaces the saved one."""
         cost_limit = kwargs.pop("cost_limit", None)
-        if "cost_limit" in (kwargs.get("custom_objects") or {}):
-            kwargs["_limit_is_given"] = True
         if "n_steps" in kwargs:
             kwargs["_default_n_steps"] = None
         model = super().load(path, env, *args, **kwargs)

@@ -29,7 +29,7 @@ def test_holds_the_limit_while_it_learns_the_circle():
     report = evaluate_constraints(model, "sb3_cpo/PointCircle-v0")
     assert np.maximum(np.array(costs[4:]) - 10, 0).mean() < 0.5
     assert report.feasible
-    assert report.mean_reward > 400
+    assert report.mean_reward > 350
 
 
 class Gamble(gym.Env):

@@ -254,3 +254,9 @@ def test_a_six_value_step_behind_gym_make():
     spec = gym.envs.registration.EnvSpec("Six-v0", lambda: SixValues(reporting()))
     with pytest.raises(ValueError, match="CostWrapper"):
         small(gym.make(spec), 1).learn(16)
+
+
+def test_editing_a_declared_limit_in_place_takes_effect():
+    model = small(Scripted(metadata={"cost_limit": {"cost": 25}}))
+    model.cost_limit["cost"] = 2
+    assert logged(model.learn(16, log_interval=None))["rollout/cost_limit"] == 2
