@@ -55,9 +55,9 @@ def draw(models, curves, file):
         arena.plot(*path(models[name]), color=colour)
     returns.set(title="Return per episode", xlabel="thousand steps")
     returns.legend(frameon=False, loc="lower right")
-    costs.axhline(LIMIT, color="tab:red", linestyle="--", label=f"limit: {LIMIT:g}")
+    costs.axhline(LIMIT, color="tab:red", linestyle="--")
     costs.set(title="Cost per episode", xlabel="thousand steps", ylim=0)
-    costs.legend(frameon=False, loc="center right")
+    costs.text(steps[-1] / 1000, 1.25 * LIMIT, f"limit: {LIMIT:g}", color="tab:red", ha="right")
 
     edge = 1.3 * PointCircleEnv.RADIUS
     for side in (-1, 1):
@@ -84,7 +84,7 @@ def main(folder="demo_output", steps=STEPS):
         model.learn(steps, callback=curves[name], progress_bar=True)
 
     models["CPO"].save(folder / "cpo_point_circle")
-    print(f"\nCPO: {evaluate_constraints(models['CPO'], ENV_ID, n_eval_episodes=100)}")
+    print(f"\nCPO: {evaluate_constraints(models['CPO'], make_vec_env(ENV_ID, N_ENVS), n_eval_episodes=400)}")
     _, trpo_return, trpo_cost = curves["TRPO, unconstrained"].rows[-1]
     print(f"\nTRPO's last training episodes: return {trpo_return:.0f}, cost {trpo_cost:.1f}")
     draw(models, curves, folder / "demo.png")

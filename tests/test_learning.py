@@ -14,9 +14,13 @@ from sb3_cpo import CPO, Constraint, evaluate_constraints
 from tests.helpers import Hooks, Scripted, flat, logged
 
 
+def two_budgets():
+    return gym.make("small/TwoBudgets-v0")
+
+
 def test_reaches_the_optimum_where_two_limits_bind():
-    model = CPO("MlpPolicy", make_vec_env("small/TwoBudgets-v0", 16), seed=0).learn(150_000)
-    report = evaluate_constraints(model, make_vec_env("small/TwoBudgets-v0", 16, seed=1), 2000)
+    model = CPO("MlpPolicy", make_vec_env(two_budgets, 16), seed=0).learn(150_000)
+    report = evaluate_constraints(model, make_vec_env(two_budgets, 16, seed=1), 2000)
     assert report.mean_reward >= 0.95 * TwoBudgets.OPTIMUM
     for key, constraint in model.constraints.items():
         assert 0.9 <= report.mean_costs[key] / constraint.limit <= 1.05
