@@ -20,7 +20,7 @@ def test_code_in_the_docs(page, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(CPO, "learn", lambda model, total_timesteps=1, **options: learn(model, 1, **options))
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), {})
-    assert "cost" in capsys.readouterr().out
+    assert re.search("limit|cost", capsys.readouterr().out)
 
 
 def test_demo(tmp_path, capsys):

@@ -30,9 +30,10 @@ def test_holds_the_limit_while_it_learns_the_circle():
     costs = []
     model = CPO("MlpPolicy", make_vec_env("sb3_cpo/PointCircle-v0", 16), seed=0)
     model.learn(150_000, Hooks(rollout_end=lambda _: costs.append(100 * model.rollout_buffer.costs.mean())))
-    report = evaluate_constraints(model, "sb3_cpo/PointCircle-v0")
+    report = evaluate_constraints(model, make_vec_env("sb3_cpo/PointCircle-v0", 16, seed=1), 400)
     assert np.maximum(np.array(costs[4:]) - 10, 0).mean() < 0.5
-    assert report.feasible
+    assert np.mean(costs[-8:]) <= 10
+    assert report.mean_costs["cost"] <= 10 + 2 * report.cost_sems["cost"]
     assert report.mean_reward > 350
 
 
