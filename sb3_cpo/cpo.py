@@ -200,7 +200,7 @@ class CPO(CostOnPolicyAlgorithm):
             return
         layers: list[Any] = [actor_layers(self.policy)[0], critic_layers(self.policy)[0], self.cost_critic.layers[0]]
         is_new = scaler.is_unscaled(layers[0])
-        scaler.update(observations, layers, are_new=[is_new, is_new, self.life_table.is_empty])
+        scaler.update(observations, layers, are_new=[is_new, is_new, bool(self._kinds) and self.life_table.is_empty])
         with scaler.standardized(observations, layers) as standardized:
             yield standardized
 

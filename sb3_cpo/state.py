@@ -15,4 +15,6 @@ class ArrayState:
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         if strict and state.keys() != self.state_dict().keys():
             raise ValueError(f"{type(self).__name__} holds {list(self.state_dict())}, but was given {list(state)}.")
-        vars(self).update({name: value.cpu().numpy().copy() for name, value in state.items()})
+        # The last axis counts costs. A model that had none has nothing to tell one that has, and the reverse.
+        if all(value.shape[-1:] == vars(self)[name].shape[-1:] for name, value in state.items()):
+            vars(self).update({name: value.cpu().numpy().copy() for name, value in state.items()})

@@ -260,3 +260,11 @@ def test_editing_a_declared_limit_in_place_takes_effect():
     model = small(Scripted(metadata={"cost_limit": {"cost": 25}}))
     model.cost_limit["cost"] = 2
     assert logged(model.learn(16, log_interval=None))["rollout/cost_limit"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*unconstrained")
+def test_parameters_of_an_unconstrained_model_can_be_constrained():
+    source, model = small(reporting()).learn(48), small(Scripted(), 1)
+    model.set_parameters(source.get_parameters())
+    assert th.equal(flat(model.policy), flat(source.policy))
+    assert model.learn(16).cost_tracker.count == 1
