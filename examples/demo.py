@@ -84,7 +84,9 @@ def main(folder="demo_output", steps=STEPS):
         model.learn(steps, callback=curves[name], progress_bar=True)
 
     models["CPO"].save(folder / "cpo_point_circle")
-    print(f"\nCPO: {evaluate_constraints(models['CPO'], make_vec_env(ENV_ID, N_ENVS), n_eval_episodes=400)}")
+    print(
+        f"\nCPO: {evaluate_constraints(models['CPO'], make_vec_env(ENV_ID, N_ENVS, seed=N_ENVS), n_eval_episodes=400)}"
+    )
     _, trpo_return, trpo_cost = curves["TRPO, unconstrained"].rows[-1]
     print(f"\nTRPO's last training episodes: return {trpo_return:.0f}, cost {trpo_cost:.1f}")
     draw(models, curves, folder / "demo.png")
