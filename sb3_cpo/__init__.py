@@ -1,11 +1,35 @@
 """Constrained Policy Optimization for Stable-Baselines3."""
 
-from sb3_cpo.constraints import Constraint
-from sb3_cpo.cpo import CPO
-from sb3_cpo.envs import register_envs
-from sb3_cpo.evaluation import ConstraintReport, evaluate_constraints
-from sb3_cpo.wrappers import CostWrapper
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["CPO", "Constraint", "ConstraintReport", "CostWrapper", "evaluate_constraints"]
+from sb3_cpo.envs import register_envs
+
+# Each public name and its module. A name is imported when first used, since torch takes seconds to load.
+_MODULES = {
+    "CPO": "cpo",
+    "Constraint": "constraints",
+    "ConstraintReport": "evaluation",
+    "CostWrapper": "wrappers",
+    "evaluate_constraints": "evaluation",
+}
+__all__ = list(_MODULES)
+
+if TYPE_CHECKING:
+    from sb3_cpo.constraints import Constraint as Constraint
+    from sb3_cpo.cpo import CPO as CPO
+    from sb3_cpo.evaluation import ConstraintReport as ConstraintReport
+    from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
+    from sb3_cpo.wrappers import CostWrapper as CostWrapper
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted([*globals(), *__all__])
+
 
 register_envs()
