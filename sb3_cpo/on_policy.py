@@ -24,6 +24,7 @@ from sb3_cpo.critics import CostCritic, clear_head
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
+from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, plain_settings
 
 Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
 
@@ -56,6 +57,10 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
+        check_settings(kwargs)
+        check_policy(kwargs["policy"], kwargs.get("policy_kwargs"), self.policy_aliases)
+        if kwargs["env"] is None and _init_setup_model:
+            raise ValueError("env must be an environment or the id of one, not None.")
         self._store_limit(cost_limit)
         # What was chosen for settings that the user left open. They are chosen again for another environment.
         self._default_limit: CostLimit | None = None
@@ -104,15 +109,15 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         }
 
     def _setup_model(self) -> None:
+        check_settings(vars(self))
+        vars(self).update(plain_settings(vars(self)))
         if self.n_steps in (None, self._default_n_steps):
             self.n_steps = self._default_n_steps = max(ROLLOUT_SIZE // self.n_envs, 16)
         if self.rollout_buffer_class is None:
             is_dict = isinstance(self.observation_space, spaces.Dict)
             self.rollout_buffer_class = DictCostRolloutBuffer if is_dict else CostRolloutBuffer
-        if not issubclass(self.rollout_buffer_class, CostRolloutBuffer):
-            raise TypeError(
-                f"rollout_buffer_class must subclass CostRolloutBuffer, unlike {self.rollout_buffer_class}."
-            )
+        if self.env is not None:  # A model that only predicts never fills its buffer.
+            check_rollout_fits(self.n_steps, self.n_envs, self.observation_space, self.action_space)
         super()._setup_model()
         clear_head(self.policy.value_net)
         self._store_limit(self.cost_limit)  # ``load`` writes it past the setter.
@@ -140,6 +145,8 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.env is None:
             raise ValueError("The model has no environment. Pass one to load(), or call set_env().")
+        check_settings({**vars(self), "total_timesteps": total_timesteps})
+        check_rollout_fits(self.n_steps, self.n_envs, self.observation_space, self.action_space)
         self._check_limits_against(self.env)
         if self._accounts is None:
             self._last_obs = None  # The costs of the running episodes are unknown.
@@ -150,6 +157,10 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         if self.num_timesteps == 0:
             self.total_costs = {}
         return result
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout overshoots the budget, which would make a linear schedule's learning rate negative.
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
     def _costs_changed(self) -> bool:
         """Whether ``cost_limit`` now names other keys or kinds than the last rollout had."""
