@@ -21,6 +21,7 @@ from sb3_cpo.buffers import CostRolloutBuffer, DictCostRolloutBuffer
 from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_limit, plain_cost_limit
 from sb3_cpo.costs import check_wrapped_costs_are_limited, declared_cost_limit, infer_cost_limit, read_costs
 from sb3_cpo.critics import CostCritic, clear_head
+from sb3_cpo.interruptions import all_or_nothing
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
@@ -39,7 +40,9 @@ def log_name(name: str, key: str) -> str:
 
 class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     """
-    An ``OnPolicyAlgorithm`` that collects costs beside rewards. Subclasses implement ``train``.
+    An ``OnPolicyAlgorithm`` that collects costs beside rewards.
+
+    Subclasses implement ``train``, which is made ``all_or_nothing`` for them.
 
     :param cost_limit: See ``CPO``.
     :param cost_gamma: The cost critic's discount.
@@ -49,6 +52,11 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
     rollout_buffer: CostRolloutBuffer
     #: The last rollout's episode accounts.
     ledger: Ledger
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "train" in vars(cls):
+            cls.train = all_or_nothing(cls.train)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -150,10 +158,11 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         self._check_limits_against(self.env)
         if self._accounts is None:
             self._last_obs = None  # The costs of the running episodes are unknown.
-        last_obs = self._last_obs
+        # The environments may be reset here, or fail halfway through that.
+        last_obs, accounts, self._accounts = self._last_obs, self._accounts, None
         result = super()._setup_learn(total_timesteps, callback, *args, **kwargs)
-        if self._last_obs is not last_obs:
-            self._accounts = None
+        if self._last_obs is last_obs:
+            self._accounts = accounts
         if self.num_timesteps == 0:
             self.total_costs = {}
         return result
@@ -166,19 +175,31 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         """Whether ``cost_limit`` now names other keys or kinds than the last rollout had."""
         return _kinds(self.constraints) != self._kinds
 
+    @all_or_nothing
+    def _follow_costs(self) -> None:
+        self._setup_costs(_kinds(self.constraints))
+
+    @all_or_nothing
+    def _infer_limit(self, infos: list[dict[str, Any]]) -> None:
+        """Choose the limit from the first step, as neither the user nor the environment gave one."""
+        self._store_limit(infer_cost_limit(infos), is_default=True)
+        self._unconstrained = self.cost_limit is None
+        if self._costs_changed():
+            self._follow_costs()
+
     def _start_accounts(self, env: VecEnv) -> dict[str, Constraint]:
         """Follow any change to the set of costs, and return the constraints for the coming rollout."""
         constraints = self.constraints
         if constraints and self._costs_changed():
             self._check_limits_against(env)
-            self._setup_costs(_kinds(constraints))
+            self._follow_costs()
         if self._accounts is None:
             assert self._last_episode_starts is not None
             if not self._last_episode_starts.all():
                 self._last_obs = env.reset()  # type: ignore[assignment]
                 self._last_episode_starts = np.ones(env.num_envs, dtype=bool)
-            self._accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
             self._episode_costs: deque[np.ndarray] = deque(maxlen=self._stats_window_size)
+            self._accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
         return constraints
 
     def collect_rollouts(
@@ -213,10 +234,8 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = step_env(env, clipped_actions, self.num_timesteps)
 
             if self.cost_limit is None and not self._unconstrained:
-                self._store_limit(infer_cost_limit(infos), is_default=True)
-                self._unconstrained, constraints = self.cost_limit is None, self.constraints
-                if self._costs_changed():
-                    self._setup_costs(_kinds(constraints))
+                self._infer_limit(infos)
+                constraints = self.constraints
                 accounts = EpisodeAccounts(constraints.values(), env.num_envs, self.gamma)
             if has_callback:
                 obs_tensor, values, log_probs = actor.details()
