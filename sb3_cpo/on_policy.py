@@ -1,7 +1,5 @@
 """What any on-policy algorithm with costs needs: limits, a cost critic, and rollouts with cost advantages."""
 
-import io
-import pathlib
 from collections import deque
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -12,8 +10,6 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import HumanOutputFormat
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -25,6 +21,7 @@ from sb3_cpo.interruptions import all_or_nothing
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
+from sb3_cpo.saving import SavableAlgorithm
 from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, plain_settings
 
 Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
@@ -38,7 +35,7 @@ def log_name(name: str, key: str) -> str:
     return name if key == DEFAULT_KEY else f"{name}/{key}"
 
 
-class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
+class CostOnPolicyAlgorithm(SavableAlgorithm):
     """
     An ``OnPolicyAlgorithm`` that collects costs beside rewards.
 
@@ -76,8 +73,7 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         self.cost_gamma = cost_gamma
         #: Each cost's raw sum over every step of training.
         self.total_costs: dict[str, float] = {}
-        # The costs that the cost critic and the accounts were built for.
-        self._kinds: dict[str, str] = {}
+        self._kinds = {}
         self._unconstrained = False
         super().__init__(**kwargs, _init_setup_model=False)
         if self.env is not None and _init_setup_model:
@@ -140,7 +136,6 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         check_wrapped_costs_are_limited(env, self.constraints or [DEFAULT_KEY])
 
     def _setup_costs(self, kinds: dict[str, str]) -> None:
-        """Build what depends on which costs there are, and on their kinds."""
         self._kinds = kinds
         self.cost_critic = CostCritic(self.policy, len(kinds)).to(self.device)
         self.cost_optimizer = self.policy.optimizer_class(
@@ -317,23 +312,6 @@ class CostOnPolicyAlgorithm(OnPolicyAlgorithm):
         last_cost_values = self.cost_critic(last).cpu().numpy()
         buffer.compute_cost_returns_and_advantage(signals, last_cost_values, gammas * ~ends)
         return last_values
-
-    @classmethod
-    def load(
-        cls: type[Self],
-        path: str | pathlib.Path | io.BufferedIOBase,
-        env: GymEnv | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Self:
-        """Load a model as SB3 does. A ``cost_limit`` among the keywords replaces the saved one."""
-        cost_limit = kwargs.pop("cost_limit", None)
-        if "n_steps" in kwargs:
-            kwargs["_default_n_steps"] = None
-        model = super().load(path, env, *args, **kwargs)
-        if cost_limit is not None:
-            model.cost_limit = cost_limit
-        return model
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "ledger", "_accounts", "_episode_costs", "_unconstrained"]
