@@ -2,7 +2,10 @@
 
 import inspect
 import io
+import os
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch as th
@@ -10,6 +13,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, open_path
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_cpo.files import write_atomically
 from sb3_cpo.interruptions import all_or_nothing, clone
 from sb3_cpo.settings import check_names
 from sb3_cpo.state import ArrayState
@@ -35,12 +39,15 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith("sb3_cpo."))
 
     def save(self, path: ZipPath, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save the model as SB3 does."""
+        """Save the model as SB3 does. If that fails or is interrupted, an earlier file at ``path`` stays whole."""
         super().save(file := io.BytesIO(), exclude, include)
         add_header(file, self._algorithm_name())
-        stream = open_path(path, "w", suffix="zip")
-        stream.write(file.getvalue())
-        stream.flush()
+        if isinstance(path, str | os.PathLike):
+            write_atomically(_prepare_path(Path(path)), file.getvalue())
+        else:
+            stream = open_path(path, "w")
+            stream.write(file.getvalue())
+            stream.flush()
 
     @classmethod
     def load(
@@ -118,3 +125,13 @@ class SavableAlgorithm(OnPolicyAlgorithm):
 
     def _is_per_cost(self, name: str) -> bool:
         return name in ("cost_critic", "cost_optimizer") or isinstance(vars(self).get(name), ArrayState)
+
+
+def _prepare_path(path: Path) -> Path:
+    """The file that SB3 would write. Its own function for this also empties that file."""
+    path = path if path.suffix else Path(f"{path}.zip")
+    if path.is_dir():
+        warnings.warn(f"Path '{path}' is a folder. Will save instead to {path}_2", stacklevel=3)
+        return _prepare_path(Path(f"{path}_2"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
