@@ -21,7 +21,8 @@ from torch import nn
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 #: The signals whose handlers commonly stop training or save the model. Windows has only the first two.
-_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 def all_or_nothing(method: Method) -> Method:
@@ -29,7 +30,7 @@ def all_or_nothing(method: Method) -> Method:
 
     @wraps(method)
     def guarded(model: BaseAlgorithm, *args: Any, **kwargs: Any) -> Any:
-        with _postponed_signals():
+        with _postponed_signals(), th.enable_grad():
             restore = _snapshot(model)
             try:
                 return method(model, *args, **kwargs)
@@ -52,7 +53,7 @@ def clone(state: Any) -> Any:
 
 def _snapshot(model: BaseAlgorithm) -> Callable[[], None]:
     """:return: A function that puts the model back as it is now."""
-    attributes, grad_enabled = dict(vars(model)), th.is_grad_enabled()
+    attributes = dict(vars(model))
     parts = [recursive_getattr(model, name) for name in model._get_torch_save_params()[0]]
     states = [clone(part.state_dict()) for part in parts]
     modules = [module for part in parts if isinstance(part, nn.Module) for module in part.modules()]
@@ -60,7 +61,6 @@ def _snapshot(model: BaseAlgorithm) -> Callable[[], None]:
 
     def restore() -> None:
         vars(model).update(attributes)
-        th.set_grad_enabled(grad_enabled)
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
         for module, before in zip(modules, hooks, strict=True):
@@ -88,7 +88,7 @@ def _postponed_signals() -> Iterator[None]:
             signal.signal(number, postpone)
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in reversed(handlers.items()):  # Ctrl-C last, so that it cannot cut this short.
             signal.signal(number, handler)
         for number, frame in waiting.items():
             handlers[number](number, frame)
