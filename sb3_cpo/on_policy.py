@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import HumanOutputFormat
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -18,11 +20,13 @@ from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_l
 from sb3_cpo.costs import check_wrapped_costs_are_limited, declared_cost_limit, infer_cost_limit, read_costs
 from sb3_cpo.critics import CostCritic, clear_head
 from sb3_cpo.interruptions import all_or_nothing
+from sb3_cpo.pretrained import start_from
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 from sb3_cpo.saving import SavableAlgorithm
 from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, plain_settings
+from sb3_cpo.zip_format import ZipPath
 
 Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
 
@@ -82,6 +86,24 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             self._kinds = _kinds(self.constraints or parse_cost_limit(0))
         if _init_setup_model:
             self._setup_model()
+
+    @classmethod
+    def from_pretrained(
+        cls: type[Self],
+        model_or_path: BaseAlgorithm | ZipPath,
+        env: GymEnv | str,
+        cost_limit: CostLimit | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """
+        Start from the actor and the critic of a trained model. The first actions are that model's.
+
+        :param model_or_path: A PPO, TRPO, A2C or CPO model, or its zip. It is left as it is.
+        :param env: The environment, with costs, and with the ``VecNormalize`` statistics that the model had, if any.
+        :param cost_limit: See ``CPO``.
+        :param kwargs: The constructor's other arguments. ``gamma`` defaults to the model's, which its critic assumes.
+        """
+        return start_from(cls, model_or_path, env, {"cost_limit": cost_limit, **kwargs})
 
     @property
     def cost_limit(self) -> Any:
