@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_cpo.files import write_atomically
 from sb3_cpo.interruptions import all_or_nothing, clone
-from sb3_cpo.settings import check_names
+from sb3_cpo.settings import check_names, check_settings
 from sb3_cpo.state import ArrayState
 from sb3_cpo.zip_format import COSTS, Parameters, SavedModel, ZipPath, add_header, describe_costs, read_model
 
@@ -69,6 +69,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         cls._check_author(saved)
         settings = inspect.signature(cls).parameters.keys() - {"policy", "kwargs", "_init_setup_model"}
         check_names("load()", kwargs, settings, also_allowed=saved.attributes)
+        check_settings({"device": device})
 
         custom_objects = dict(custom_objects or {})
         cost_limit = kwargs.pop("cost_limit", custom_objects.pop("cost_limit", None))
