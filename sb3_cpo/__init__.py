@@ -11,6 +11,7 @@ _MODULES = {
     "Constraint": "constraints",
     "ConstraintReport": "evaluation",
     "CostWrapper": "wrappers",
+    "SumCosts": "wrappers",
     "evaluate_constraints": "evaluation",
 }
 __all__ = list(_MODULES)
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sb3_cpo.evaluation import ConstraintReport as ConstraintReport
     from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
     from sb3_cpo.wrappers import CostWrapper as CostWrapper
+    from sb3_cpo.wrappers import SumCosts as SumCosts
 else:
 
     def __getattr__(name: str) -> Any:

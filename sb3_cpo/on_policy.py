@@ -26,6 +26,7 @@ from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 from sb3_cpo.saving import SavableAlgorithm
 from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, plain_settings
+from sb3_cpo.wrappers import warn_if_costs_are_skipped
 from sb3_cpo.zip_format import ZipPath
 
 Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
@@ -173,6 +174,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         check_settings({**vars(self), "total_timesteps": total_timesteps})
         check_rollout_fits(self.n_steps, self.n_envs, self.observation_space, self.action_space)
         self._check_limits_against(self.env)
+        warn_if_costs_are_skipped(self.env)
         if self._accounts is None:
             self._last_obs = None  # The costs of the running episodes are unknown.
         # The environments may be reset here, or fail halfway through that.

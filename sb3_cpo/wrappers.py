@@ -1,15 +1,22 @@
 """Putting an environment's costs where CPO reads them."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium as gym
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
+from stable_baselines3.common.env_util import is_wrapped, unwrap_wrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_cpo.constraints import DEFAULT_KEY
 from sb3_cpo.costs import as_cost, describe_missing_key
 
 CostSource: TypeAlias = str | Sequence[str] | Callable[[Any, Any, Any, dict[str, Any]], Any]
+
+#: Wrappers that take several steps and return only the last one's ``info``. Gymnasium has had its own since 1.0.
+_SKIPPERS: Any = (MaxAndSkipEnv, getattr(gym.wrappers, "MaxAndSkipObservation", MaxAndSkipEnv))
 
 
 def _is_source(source: Any) -> bool:
@@ -47,6 +54,9 @@ class CostWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.metadata = {**env.metadata, "cost_keys": [*env.metadata.get("cost_keys", ()), *self._sources]}
         self._needs_obs = any(map(callable, self._sources.values()))
         self._obs: Any = None
+        self._listeners: list[Callable[[dict[str, Any]], None]] = []
+        if self._sources and all(map(callable, self._sources.values())) and is_wrapped(env, _SKIPPERS):
+            self.metadata["costs_cover_skipped_steps"] = True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -61,6 +71,8 @@ class CostWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
             info[DEFAULT_KEY] = _checked(DEFAULT_KEY, sixth[0])
         info.update({key: self._compute(key, source, action, obs, info) for key, source in self._sources.items()})
         self._remember(obs)
+        for listener in self._listeners:
+            listener(info)
         return obs, reward, terminated, truncated, info
 
     def _remember(self, obs: Any) -> None:
@@ -79,6 +91,53 @@ class CostWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
                     f"cost=lambda obs, action, next_obs, info: info.get({part!r}, 0)."
                 )
         return sum(_checked(part, info[part]) for part in parts)
+
+
+class SumCosts(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """
+    Add up the costs of the steps that a frame skipper hides: ``SumCosts(MaxAndSkipEnv(CostWrapper(env)))``.
+
+    It covers ``info["cost"]`` and the costs that ``CostWrapper`` makes.
+
+    :param env: The skipper, with a ``CostWrapper`` anywhere beneath it.
+    """
+
+    def __init__(self, env: gym.Env):
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+        source = unwrap_wrapper(env, CostWrapper)
+        if not isinstance(source, CostWrapper) or source is env or is_wrapped(source, _SKIPPERS):
+            raise ValueError(
+                f"SumCosts needs a CostWrapper beneath the frame skipper and none above it, unlike {env}. "
+                "Use SumCosts(skipper(CostWrapper(env)))."
+            )
+        self.metadata = {**env.metadata, "costs_cover_skipped_steps": True}
+        self._keys = {DEFAULT_KEY, *source.metadata["cost_keys"]}
+        self._sums: dict[str, float] = {}
+        source._listeners.append(self._add)
+
+    def _add(self, info: dict[str, Any]) -> None:
+        for key in self._keys & info.keys():
+            self._sums[key] = self._sums.get(key, 0.0) + _checked(key, info[key])
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._sums = {}
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, {**info, **self._sums}
+
+
+def warn_if_costs_are_skipped(env: VecEnv) -> None:
+    """Tell the user of a frame skipper that is known to drop costs."""
+    if (
+        isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv)
+        and any(env.env_is_wrapped(_SKIPPERS, 0))
+        and not env.get_attr("metadata", 0)[0].get("costs_cover_skipped_steps")
+    ):
+        warnings.warn(
+            "The environment skips frames and reports only the last frame's info, so the other frames' costs would "
+            "not count toward the limit. Wrap it as SumCosts(skipper(CostWrapper(env))).",
+            stacklevel=2,
+        )
 
 
 def _checked(key: str, value: Any) -> float:

@@ -1,6 +1,10 @@
 """CPO in the place of SB3's on-policy algorithms."""
 
+import csv
+import io
 import json
+import subprocess
+import sys
 import zipfile
 
 import gymnasium as gym
@@ -9,15 +13,17 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import configure
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecCheckNan, VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from sb3_cpo import CPO, Constraint, evaluate_constraints
+from sb3_cpo import CPO, Constraint, CostWrapper, SumCosts, evaluate_constraints
 from sb3_cpo.policies import MlpPolicy
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
 from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, Hooks, Scripted, flat, logged
@@ -220,3 +226,67 @@ def test_a_feature_that_wakes_up_does_not_saturate_the_networks():
     model = CPO("MlpPolicy", env, 3, n_steps=64, seed=0).learn(192)
     for layer in (model.policy.mlp_extractor.policy_net[0], model.cost_critic.layers[0]):
         assert layer.weight.norm(dim=0).max() < 3
+
+
+def test_a_schedule_never_goes_past_its_end():
+    model = CPO("MlpPolicy", Scripted(), 1, learning_rate=lambda progress: 0.01 * progress, n_steps=16)
+    rates = []
+    model.learn(20, Hooks(rollout_start=lambda _: rates.append(model.cost_optimizer.param_groups[0]["lr"])))
+    assert [*rates, model.cost_optimizer.param_groups[0]["lr"]] == pytest.approx([0.01, 0.002, 0])
+
+
+def test_set_env_and_set_logger(tmp_path):
+    model = CPO("MlpPolicy", Scripted(lambda env, action: {"cost": 1}), 1, n_steps=12).learn(1)
+    model.set_env(VecCheckNan(make_vec_env(Scripted, env_kwargs={"info": lambda env, action: {"cost": 2}})))
+    model.set_logger(configure(str(tmp_path), ["csv", "json"]))
+    model.learn(24, reset_num_timesteps=False).logger.close()
+    rows = list(csv.DictReader((tmp_path / "progress.csv").read_text().splitlines()))
+    assert [float(row["rollout/ep_cost_mean"]) for row in rows] == [16, 16]
+    assert json.loads((tmp_path / "progress.json").read_text().splitlines()[-1])["rollout/total_cost"] == 12 + 48
+
+
+def test_parameters_can_be_mutated_as_in_an_evolution_strategy():
+    model = CPO("MlpPolicy", Scripted(), 1, n_steps=16).learn(16)
+    before = flat(model.policy)
+    parameters = model.get_parameters()
+    model.set_parameters(
+        {
+            name: {key: 2 * value for key, value in parameters[name].items()}
+            for name in parameters
+            if "optim" not in name
+        },
+        exact_match=False,
+    )
+    assert th.equal(flat(model.policy), 2 * before)
+    source = PPO("MlpPolicy", Scripted())
+    source.save(file := io.BytesIO())
+    model.set_parameters(file, exact_match=False)
+    assert th.equal(flat(model.policy), flat(source.policy))
+
+
+def test_a_save_can_include_the_environment():
+    CPO("MlpPolicy", CIRCLE, n_steps=16).save(file := io.BytesIO(), exclude=["seed"], include=["env"])
+    assert CPO.load(file).learn(16).num_timesteps == 16
+
+
+def test_a_new_process_finds_the_tasks_by_the_module_prefix():
+    code = f"import gymnasium; print(gymnasium.make('sb3_cpo:{CIRCLE}').metadata['cost_limit'])"
+    assert float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) == 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_costs_of_skipped_frames_are_counted():
+    def costs(env, cost_limit=1):
+        return CPO("MlpPolicy", env, cost_limit, n_steps=4).learn(4).rollout_buffer.costs[:, 0].T.tolist()
+
+    def inner():
+        return Scripted(lambda env, action: {"cost": env.age, "hot": True})
+
+    env = SumCosts(MaxAndSkipEnv(CostWrapper(inner(), {"heat": "hot"}), 3))
+    assert costs(env, {"cost": 1, "heat": 1}) == [[1 + 2 + 3, 4 + 5 + 6, 7 + 8, 6], [3, 3, 2, 3]]
+    assert costs(CostWrapper(MaxAndSkipEnv(inner()), lambda *step: 1)) == [[1] * 4]
+    for lossy in (MaxAndSkipEnv(inner()), CostWrapper(MaxAndSkipEnv(inner()), "hot")):
+        with pytest.raises(UserWarning, match=r"skips frames.*SumCosts"):
+            costs(lossy)
+        with pytest.raises(ValueError, match="CostWrapper beneath"):
+            SumCosts(lossy)
