@@ -1,4 +1,4 @@
-"""Reading costs from ``info``, and choosing the limit when the user gave none."""
+"""Reading costs from ``info``, choosing the limit when the user gave none, and naming costs in the log."""
 
 import difflib
 import math
@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit
+from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_limit
 
 _COST_LIKE = re.compile(r"cost|violat|constraint|crash|collision|collided|unsafe", re.IGNORECASE)
 
@@ -118,3 +119,40 @@ def infer_cost_limit(infos: Sequence[Mapping[str, Any]]) -> float | None:
         stacklevel=2,
     )
     return None
+
+
+def choose_constraints(
+    cost_limit: CostLimit | None,
+    env: VecEnv,
+    infos: Sequence[Mapping[str, Any]],
+    previous: Mapping[str, Constraint] | None = None,
+) -> dict[str, Constraint]:
+    """
+    The limits that apply: those given, else the previous ones, else those declared, else those that a step suggests.
+
+    :param cost_limit: The user's limits, if any.
+    :param env: The environment.
+    :param infos: The ``info`` of each environment's first step.
+    :param previous: A model's own limits. A bare number in ``cost_limit`` keeps their other fields.
+    """
+    if cost_limit is None and previous:
+        return dict(previous)
+    if cost_limit is None and (cost_limit := declared_cost_limit(env)) is None:
+        check_wrapped_costs_are_limited(env, [DEFAULT_KEY])
+        cost_limit = infer_cost_limit(infos)
+    constraints = {} if cost_limit is None else parse_cost_limit(cost_limit, previous)
+    check_wrapped_costs_are_limited(env, constraints)
+    return constraints
+
+
+def log_name(name: str, key: str) -> str:
+    """The logger's name for a figure of one cost."""
+    return name if key == DEFAULT_KEY else f"{name}/{key}"
+
+
+def make_room_in_log(logger: Logger, keys: Iterable[str]) -> None:
+    """Widen SB3's table for these costs. It cuts long names, and raises if two then look alike."""
+    width = 24 + max(map(len, keys), default=0)
+    for output in logger.output_formats:
+        if isinstance(output, HumanOutputFormat):
+            output.max_length = max(output.max_length, width)
