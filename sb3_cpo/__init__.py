@@ -9,18 +9,26 @@ from sb3_cpo.envs import register_envs
 _MODULES = {
     "CPO": "cpo",
     "Constraint": "constraints",
-    "ConstraintReport": "evaluation",
+    "ConstraintReport": "report",
+    "CostEvalCallback": "callbacks",
+    "CostLogCallback": "callbacks",
     "CostWrapper": "wrappers",
     "SumCosts": "wrappers",
     "evaluate_constraints": "evaluation",
+    "export_onnx": "export",
+    "rank_report": "report",
 }
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
+    from sb3_cpo.callbacks import CostEvalCallback as CostEvalCallback
+    from sb3_cpo.callbacks import CostLogCallback as CostLogCallback
     from sb3_cpo.constraints import Constraint as Constraint
     from sb3_cpo.cpo import CPO as CPO
-    from sb3_cpo.evaluation import ConstraintReport as ConstraintReport
     from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
+    from sb3_cpo.export import export_onnx as export_onnx
+    from sb3_cpo.report import ConstraintReport as ConstraintReport
+    from sb3_cpo.report import rank_report as rank_report
     from sb3_cpo.wrappers import CostWrapper as CostWrapper
     from sb3_cpo.wrappers import SumCosts as SumCosts
 else:
