@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_cpo import CPO, Constraint, CostEvalCallback, CostLogCallback
+from sb3_cpo.progress import CostProgressBarCallback
 from tests.helpers import ACTION_SPACES, Hooks, Scripted
 
 
@@ -196,3 +197,13 @@ def test_episodes_that_began_unseen_are_not_counted():
     dumps = Dumps(model)
     model.learn(12, CostLogCallback(), log_interval=1, reset_num_timesteps=False)
     assert cost_figures(dumps) == [{"rollout/total_cost": 12, "rollout/cost_limit": 3, "rollout/ep_cost_mean": 8}]
+
+
+def test_the_progress_bar_shows_each_cost_as_text(capsys):
+    limits = {"[/red]{x}": 4, ":fire:": 20, "free": np.inf}
+    model = CPO("MlpPolicy", Scripted(lambda env, action: dict.fromkeys(limits, 1)), limits, n_steps=4)
+    model.learn(8, CostProgressBarCallback())
+    shown = capsys.readouterr().out
+    for text in ("100%", f"return {model.ep_info_buffer[0]['r']:.4g}", "[/red]{x} 8, OVER 4", ":fire: 8, within 20"):
+        assert text in shown
+    assert shown.rstrip().endswith("free 8")
