@@ -10,6 +10,8 @@ Interval: TypeAlias = tuple[float, float]
 
 CONFIDENCE = 0.95
 _UPPER = (1 + CONFIDENCE) / 2
+#: How many standard deviations beyond the extremes seen a cost is allowed for.
+HEADROOM = 2
 
 
 def linearized(rates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -54,9 +56,11 @@ def cost_interval(samples: np.ndarray) -> Interval:
     """
     An interval for costs, not all 0, of which no bound is known.
 
-    It spans Student's, which is right for a few bell-shaped samples, and the one bounded by 0 and the extremes seen,
-    which is right for rare costs. Costs that all have one sign are taken to keep it.
+    It spans Student's, which is right for a few bell-shaped samples, and the one whose bounds lie somewhat beyond
+    the extremes seen, which is right for rare and skewed costs. Costs that all have one sign are bounded by 0.
     """
-    low, high = min(float(samples.min()), 0.0), max(float(samples.max()), 0.0)
+    room = HEADROOM * float(samples.std())
+    low = float(samples.min()) - room if samples.min() < 0 else 0.0
+    high = float(samples.max()) + room if samples.max() > 0 else 0.0
     lows, highs = zip(student_interval(samples), bounded_interval(samples, low, high), strict=True)
     return max(min(lows), -math.inf if low else 0.0), min(max(highs), math.inf if high else 0.0)

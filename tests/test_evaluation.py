@@ -209,8 +209,10 @@ def test_a_probability_has_the_exact_interval(hits, size):
     [
         (3, stats.norm(10, 1), 0.94),
         (5, stats.norm(-10, 3), 0.94),
-        (20, stats.expon(), 0.92),
-        (50, stats.nbinom(0.3, 0.01), 0.92),
+        (5, stats.expon(), 0.91),
+        (20, stats.expon(), 0.94),
+        (50, stats.nbinom(0.3, 0.01), 0.94),
+        (50, stats.lognorm(1.5), 0.91),
         (50, stats.bernoulli(0.06), 0.94),
     ],
 )
