@@ -79,7 +79,8 @@ def _find_normalizer(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -
     normalizer = model.get_vec_normalize_env() if vec_normalize is None else vec_normalize
     if normalizer is None:
         # An on-policy model keeps an unnormalised observation only under VecNormalize, and saves it in its zip.
-        if model.env is None and isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
+        is_as_saved = model.env is None or model._last_obs is None
+        if is_as_saved and isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None:
             raise ValueError(
                 "The model was trained with VecNormalize, whose statistics are not in its zip. "
                 "Pass vec_normalize=VecNormalize.load(path, env)."

@@ -111,6 +111,9 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
     path = tmp_path / "policy.onnx"
     with pytest.raises(ValueError, match="recurrent"):
         export_onnx(RecurrentPPO("MlpLstmPolicy", Scripted(), policy_kwargs={"lstm_hidden_size": 4}), path)
+    CPO("MlpPolicy", VecNormalize(make_vec_env(Scripted)), 1, n_steps=8).learn(1).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="trained with VecNormalize"):
+        export_onnx(CPO.load(tmp_path / "model", Scripted()), path)
     model = PPO("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env(Scripted)), 2))
     with pytest.raises(ValueError, match="VecFrameStack"):
         export_onnx(model, path)
