@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sb3_cpo.tabular.bounds import cpo_bounds_tv, mean_kl
 from sb3_cpo.tabular.cmdp import CMDP
 from sb3_cpo.tabular.evaluation import ROUNDING, Evaluation, best_response, evaluate
-from sb3_cpo.tabular.optimum import cost_units, find_feasible
+from sb3_cpo.tabular.optimum import cost_units, find_feasible, linear_program
 from sb3_cpo.tabular.runs import Recorder, Run
 from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 
@@ -90,17 +90,17 @@ def constrained_policy_optimization(
     start = _with_every_action(cmdp.as_policy(initial_policy), MIN_FIRST_PROBABILITY)
     run = Recorder(evaluate(cmdp, start), max_iterations, tolerance)
     limits = cmdp.limits + (find_feasible(run.last, ROOM)[1] + ROOM) * cost_units(cmdp)
-    radius, multipliers = math.inf, np.zeros(len(limits))
+    radius = math.inf
     while run.has_steps_left:
         old = run.last
         if (found := _search(old, limits, target_kl, min(2 * radius, math.sqrt(2 * target_kl)))) is None:
             break
         new, solution, radius = found
-        multipliers = solution.multipliers
         run.add(new, mean_kl(old, new.policy), cpo_bounds_tv(old, new.policy)[0][0])
-        if run.is_negligible(new.reward - old.reward) and run.is_negligible(_gap(new, limits, multipliers)):
-            break
-    return run.finish(_gap(run.last, limits, multipliers))
+        is_settling = _violation(new, limits) == 0 and run.is_negligible(new.reward - old.reward)
+        if is_settling and run.is_negligible(gap := _duality_gap(new, solution.multipliers)):
+            return run.finish(gap)
+    return run.finish(math.inf if _violation(run.last, limits) else linear_program(cmdp).reward - run.last.reward)
 
 
 def _search(
@@ -142,10 +142,8 @@ def _is_better(new: Evaluation, old: Evaluation, limits: np.ndarray) -> bool:
     return _violation(new, limits) == 0 and new.reward >= old.reward - ROUNDING * abs(old.reward)
 
 
-def _gap(last: Evaluation, limits: np.ndarray, multipliers: np.ndarray) -> float:
+def _duality_gap(last: Evaluation, multipliers: np.ndarray) -> float:
     """By weak duality, no policy within the limits gains more than this."""
-    if _violation(last, limits) > 0:
-        return math.inf
     best, binds = best_response(last, np.append(1, -multipliers)), multipliers > 0
     return best.reward + multipliers[binds] @ (last.cmdp.limits - best.costs)[binds] - last.reward
 
