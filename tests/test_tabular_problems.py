@@ -118,7 +118,7 @@ def test_cliff_walking_ends_at_its_goal():
         (lambda: gym.wrappers.ClipReward(gym.make("CliffWalking-v1"), -1, 1), (), "wrapper ClipReward"),
         (lambda: gym.make("Taxi-v4", fickle_passenger=True), (), "fickle"),
         (lambda: "FrozenLake-v1", "hole", "costs must be a function"),
-        (lambda: "FrozenLake-v1", lambda *step: None, r"costs\[0\] gives None"),
+        (lambda: "FrozenLake-v1", lambda *step: None, "action 0 in state 0 is None"),
         (lambda: "FrozenLake-v1", lambda *step: 1, "limits must hold"),
     ],
 )
@@ -145,7 +145,7 @@ def test_policy_table_of_a_model_from_the_original_environment():
             policy_table(model, other)
 
 
-def test_neural_cpo_nears_the_optimum_on_a_grid_with_hazards(seed=0):
+def test_neural_cpo_nears_the_optimum_on_a_grid_with_hazards():
     cells = ["FFFFF", "FXXXF", "SXXXG"]
     lake = gym.make("FrozenLake-v1", desc=cells, success_rate=0.9)
     cmdp = from_env(lake, 0.9, lambda obs, action, next_obs, info: "".join(cells)[next_obs] == "X", 1.2)
@@ -154,8 +154,7 @@ def test_neural_cpo_nears_the_optimum_on_a_grid_with_hazards(seed=0):
     assert optimum.multipliers[0] > 0
     assert linear_program(replace(cmdp, limits=0.8)).reward < 0.95 * optimum.reward
 
-    model = CPO("MlpPolicy", make_vec_env(lambda: to_env(cmdp), 16), gamma=cmdp.gamma, seed=seed).learn(160_000)
+    model = CPO("MlpPolicy", make_vec_env(lambda: to_env(cmdp), 16), gamma=cmdp.gamma, seed=0).learn(160_000)
     learnt = evaluate(cmdp, policy_table(model, cmdp))
-    print(learnt, learnt.reward / optimum.reward)
     assert learnt.costs[0] <= 1.2
     assert learnt.reward >= 0.95 * optimum.reward

@@ -117,7 +117,7 @@ def test_linearization_matches_autograd():
     cmdp = random_cmdp(4, 3, 2, seed=0)
     logits = th.randn(12, dtype=th.float64)
     transitions, signals, initial = map(th.tensor, (cmdp.transitions, cmdp.signals, cmdp.initial))
-    old = evaluate(cmdp, logits.view(4, 3).softmax(1))
+    old = evaluate(cmdp, logits.view(4, 3).softmax(1).numpy())
 
     def returns(logits):
         policy = logits.view(4, 3).softmax(1)

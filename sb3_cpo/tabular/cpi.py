@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 
 from sb3_cpo.tabular.bounds import cpi_bound, epsilon, surrogate
 from sb3_cpo.tabular.cmdp import CMDP
-from sb3_cpo.tabular.evaluation import ROUNDING, Evaluation, evaluate, greedy_policy
+from sb3_cpo.tabular.evaluation import Evaluation, evaluate, greedy_policy
 from sb3_cpo.tabular.runs import Recorder, Run
 
 
@@ -39,8 +39,7 @@ def _line_search(old: Evaluation, target: np.ndarray) -> tuple[float, Evaluation
     grid = sorted({guaranteed_step(old, target), 0.25, 0.5, 0.75, 1.0})
     best = max(grid, key=lambda alpha: mix(alpha).reward)
     # A tie goes to the whole step, which also improves the states that the policy does not visit yet.
-    rounding = ROUNDING * abs(mix(best).reward)
-    if mix(1.0).reward >= mix(best).reward - rounding and surrogate(mix(1.0), old.policy)[0] <= rounding:
+    if mix(1.0).reward >= mix(best).reward - old.rounding and surrogate(mix(1.0), old.policy)[0] <= old.rounding:
         return 1.0, mix(1.0)
     neighbours = [0.0, *grid, 1.0][grid.index(best) :: 2][:2]
     peak = float(minimize_scalar(lambda alpha: -mix(alpha).reward, bounds=neighbours).x)

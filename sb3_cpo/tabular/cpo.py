@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from sb3_cpo.tabular.bounds import cpo_bounds_tv, mean_kl
 from sb3_cpo.tabular.cmdp import CMDP
-from sb3_cpo.tabular.evaluation import ROUNDING, Evaluation, best_response, evaluate
+from sb3_cpo.tabular.evaluation import Evaluation, best_response, evaluate
 from sb3_cpo.tabular.optimum import cost_units, find_feasible, linear_program
 from sb3_cpo.tabular.runs import Recorder, Run
 from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
@@ -139,7 +139,7 @@ def _is_better(new: Evaluation, old: Evaluation, limits: np.ndarray) -> bool:
     if (violation := _violation(old, limits)) > 0:
         return _violation(new, limits) < violation
     # A tie passes, since the step also improves the states that the policy does not visit yet.
-    return _violation(new, limits) == 0 and new.reward >= old.reward - ROUNDING * abs(old.reward)
+    return _violation(new, limits) == 0 and new.reward >= old.reward - old.rounding
 
 
 def _duality_gap(last: Evaluation, multipliers: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """From Gymnasium's toy-text environments to a ``CMDP``, and from a ``CMDP`` to an environment."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sb3_cpo.constraints import DEFAULT_KEY
-from sb3_cpo.costs import as_cost
+from sb3_cpo.tabular.checks import as_floats
 from sb3_cpo.tabular.cmdp import CMDP
 
 CostFunction: TypeAlias = Callable[[int, int, int, dict[str, Any]], Any]
@@ -38,7 +38,7 @@ def from_env(
         Here ``info`` holds the step's ``"prob"``, ``"reward"`` and ``"terminated"``.
     :param limits: One per cost, on its discounted sum.
     """
-    functions = list(costs) if isinstance(costs, list | tuple) else [costs]
+    functions: list[Any] = list(costs) if isinstance(costs, list | tuple) else [costs]
     if not all(map(callable, functions)):
         raise TypeError(f"costs must be a function (obs, action, next_obs, info) or a list of them, not {costs!r}.")
     table = _unwrap(gym.make(env) if isinstance(env, str) else env)
@@ -48,7 +48,7 @@ def from_env(
     for state, action in np.ndindex(end, n_actions):
         for chance, next_state, reward, terminated in table.P[state][action]:
             info = {"prob": chance, "reward": reward, "terminated": terminated}
-            paid = _costs_of(functions, (state, action, int(next_state), info))
+            paid = [_as_cost(function(state, action, int(next_state), info), state, action) for function in functions]
             signals[:, state, action] += chance * np.array([reward, *paid])
             entries.append((chance, state * n_actions + action, end if terminated else next_state))
     chances, rows, columns = zip(*entries, strict=True)
@@ -56,13 +56,11 @@ def from_env(
     return CMDP(transitions, signals[0], np.append(table.initial_state_distrib, 0), gamma, signals[1:], limits)
 
 
-def _costs_of(functions: list[Any], step: tuple[Any, ...]) -> Iterator[float]:
-    for index, function in enumerate(functions):
-        cost = function(*step)
-        try:
-            yield as_cost(cost)
-        except ValueError:
-            raise ValueError(f"costs[{index}] gives {cost!r} for {step}, but must give one finite number.") from None
+def _as_cost(value: Any, state: int, action: int) -> float:
+    cost = as_floats("A cost", value)
+    if cost.size != 1 or not np.isfinite(cost):
+        raise ValueError(f"A cost of action {action} in state {state} is {value!r}, but must be one finite number.")
+    return cost.item()
 
 
 def _unwrap(env: Any) -> Any:

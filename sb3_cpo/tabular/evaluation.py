@@ -46,6 +46,11 @@ class Evaluation:
         """The discounted distribution of states and actions."""
         return self.distribution[:, None] * self.policy
 
+    @property
+    def rounding(self) -> float:
+        """The change in ``reward`` that rounding can account for."""
+        return ROUNDING * float(np.abs(self.values[0]).max())
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(reward={self.reward:.6g}, costs={self.costs}, limits={self.cmdp.limits})"
 
