@@ -1,5 +1,6 @@
 """Checked, read-only copies of the arrays that users pass."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,10 @@ from scipy import sparse
 
 #: How far from 1 probabilities may sum. It admits float32, and what it admits is normalised.
 SUM_TOLERANCE = 1e-5
+
+
+def is_number(value: Any, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:

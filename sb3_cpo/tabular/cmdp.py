@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sb3_cpo.tabular.chain import SMALL
-from sb3_cpo.tabular.checks import as_floats, as_probabilities, as_sparse_transitions, as_table
+from sb3_cpo.tabular.checks import as_floats, as_probabilities, as_sparse_transitions, as_table, is_number
 
 #: With a greater share of non-zero transitions, dense arithmetic is faster.
 MAX_SPARSE_DENSITY = 0.1
@@ -49,7 +48,7 @@ class CMDP:
         costs: ArrayLike | None = None,
         limits: ArrayLike | None = None,
     ):
-        if not (isinstance(gamma, Real) and 0 <= gamma < 1):
+        if not (is_number(gamma) and 0 <= gamma < 1):
             raise ValueError(f"gamma must be a number from 0 to below 1, such as 0.99, not {gamma!r}.")
         shape = as_floats("rewards", rewards).shape
         if len(shape) != 2 or 0 in shape:

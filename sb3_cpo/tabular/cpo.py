@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_cpo.tabular.bounds import cpo_bounds_tv, mean_kl
+from sb3_cpo.tabular.checks import is_number
 from sb3_cpo.tabular.cmdp import CMDP
 from sb3_cpo.tabular.evaluation import Evaluation, best_response, evaluate
 from sb3_cpo.tabular.optimum import cost_units, find_feasible, linear_program
@@ -85,7 +85,7 @@ def constrained_policy_optimization(
     :param tolerance: It stops once the return is proven to be within this share of the best.
     :raises InfeasibleError: If no policy keeps to the limits.
     """
-    if not (isinstance(target_kl, Real) and 0 < target_kl < math.inf):
+    if not (is_number(target_kl) and 0 < target_kl < math.inf):
         raise ValueError(f"target_kl must be a positive number, not {target_kl!r}.")
     start = _with_every_action(cmdp.as_policy(initial_policy), MIN_FIRST_PROBABILITY)
     run = Recorder(evaluate(cmdp, start), max_iterations, tolerance)

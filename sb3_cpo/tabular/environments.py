@@ -95,7 +95,7 @@ class TabularEnv(gym.Env):
         self.metadata = {"render_modes": [], "cost_limit": dict(zip(self._keys, limits, strict=True)) or None}
         self._matrix = sparse.csr_array(cmdp.matrix)
         rows, next_states = self._matrix.nonzero()
-        self._is_end = ~cmdp.signals.any(axis=(0, 2))
+        self._is_end = np.count_nonzero(cmdp.signals, axis=(0, 2)) == 0
         self._is_end[rows[rows // cmdp.n_actions != next_states] // cmdp.n_actions] = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:

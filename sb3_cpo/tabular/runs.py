@@ -2,10 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 
 import numpy as np
 
+from sb3_cpo.tabular.checks import is_number
 from sb3_cpo.tabular.evaluation import ROUNDING, Evaluation
 
 
@@ -42,9 +43,9 @@ class Recorder:
     """
 
     def __init__(self, start: Evaluation, max_iterations: int, tolerance: float):
-        if not (isinstance(max_iterations, Integral) and max_iterations >= 0):
+        if not (is_number(max_iterations, Integral) and max_iterations >= 0):
             raise ValueError(f"max_iterations must be a whole number of at least 0, not {max_iterations!r}.")
-        if not (isinstance(tolerance, Real) and 0 < tolerance < 1):
+        if not (is_number(tolerance) and 0 < tolerance < 1):
             raise ValueError(f"tolerance must be a number between 0 and 1, not {tolerance!r}.")
         self.last, self._max_iterations, self._tolerance = start, max_iterations, tolerance
         self._policies, self._history = [start.policy], [start.returns]
