@@ -1,0 +1,59 @@
+"""The callbacks that every run gets."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import CSVOutputFormat
+
+
+class CSVCallback(BaseCallback):
+    """Write whatever is logged to a CSV file too, beside the outputs that ``learn`` chose."""
+
+    def __init__(self, path: str):
+        super().__init__()
+        self.path = path
+        self.output: CSVOutputFormat | None = None
+
+    def _on_training_start(self) -> None:
+        self.output = CSVOutputFormat(self.path)
+        self.logger.output_formats.append(self.output)
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        if self.output is not None:
+            self.logger.output_formats.remove(self.output)
+            self.output.close()
+            self.output = None
+
+
+class StopOnSignalCallback(BaseCallback):
+    """On Ctrl-C or SIGTERM, end training at the next step, where the model is whole. A second one does not wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The number of the signal, once one has come.
+        self.signal: int | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()  # No other may set a handler.
+        previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.signal is not None:
+            raise KeyboardInterrupt
+        self.signal = number
+
+    def _on_step(self) -> bool:
+        return self.signal is None
