@@ -1,0 +1,370 @@
+"""The commands' details, in this process."""
+
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import optuna
+import pandas as pd
+import pytest
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_cpo import CPO, Constraint
+from sb3_cpo.cli import extras
+from sb3_cpo.cli.hyperparams import PACKAGED, find_entry, read_entries
+from sb3_cpo.cli.limits import override_limits, read_limits
+from sb3_cpo.cli.loading import make_env
+from sb3_cpo.cli.main import main
+from sb3_cpo.cli.plot import find_logs, plot_logs, read_log
+from sb3_cpo.cli.runs import find_model
+from sb3_cpo.cli.summary import Result, plot_results
+from sb3_cpo.constraints import parse_cost_limit
+from tests import cli_envs  # noqa: F401
+from tests.helpers import flat
+
+TINY = "-n 32 --eval-freq -1 --seed 0 -params n_envs:2 n_steps:16"
+RUN = "logs/cpo/DeclaredBoiler-v0_1"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, checks its exit status, and returns its output or its error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line, status=0):
+        capsys.readouterr()
+        result, output = main(shlex.split(line)), capsys.readouterr()
+        assert result == status, output.out + output.err
+        return output.err if status == 2 else output.out
+
+    return run
+
+
+def load(number=1, name="DeclaredBoiler-v0"):
+    return CPO.load(f"logs/cpo/{name}_{number}/{name}.zip")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("25", {"cost": Constraint(25)}),
+        ("1e-3:average", {"cost": Constraint(0.001, "average")}),
+        ("heat=40 crash=.05", {"heat": Constraint(40), "crash": Constraint(0.05)}),
+        ("heat=-4, crash=inf", {"heat": Constraint(-4), "crash": Constraint(math.inf)}),
+        ("a=.inf,b=0.5:probability", {"a": Constraint(math.inf), "b": Constraint(0.5, "probability")}),
+        ("'a={limit: 2, default: 0},b=1'", {"a": Constraint(2, default=0), "b": Constraint(1)}),
+        ("""'{"limit": 1e-1, "kind": "average"}'""", {"cost": Constraint(0.1, "average")}),
+        ("""'{"a": 1, "b": {"limit": 2}}'""", {"a": Constraint(1), "b": Constraint(2)}),
+    ],
+)
+def test_limits_on_the_command_line(words, expected):
+    assert parse_cost_limit(read_limits(shlex.split(words))) == expected
+
+
+@pytest.mark.parametrize(
+    "words", ["0,5", "5%", "heat:40", "heat=", "nan", "5 10", "a=1 a=2", "2:probability", "1:mean"]
+)
+def test_bad_limits(words):
+    with pytest.raises(ValueError, match="--cost-limit"):
+        read_limits(words.split())
+
+
+def test_overriding_some_limits_keeps_the_rest():
+    old = {"heat": 5, "crash": Constraint(0.1, "probability")}
+    assert parse_cost_limit(override_limits(old, {"crash": 0.2})) == {
+        "heat": Constraint(5),
+        "crash": Constraint(0.2, "probability"),
+    }
+    assert override_limits(25, {"hazards": 3}) == {"hazards": 3}
+    assert override_limits(25, {"cost": 0}) == override_limits(25, 0) == 0
+    assert override_limits(None, {}) is None
+
+
+CLEAN = """\
+Boiler-v0:
+  n_envs: 2
+  n_steps: 16
+  n_timesteps: 32
+  learning_rate: 0.001
+  hold_limit: false
+  env_kwargs: {heat: 0.002}
+  cost_limit:
+    heat: 0.004
+    crash: .inf
+"""
+TYPED = {
+    "exponents": CLEAN.replace("0.001", "1e-3")
+    .replace("32", "3.2e1")
+    .replace("0.002", "2e-3")
+    .replace("0.004", "4E-3"),
+    "quotes": CLEAN.replace("0.001", '"0.001"')
+    .replace("16", "'16'")
+    .replace("false", '"False"')
+    .replace("0.004", "'4e-3'"),
+    "inf": CLEAN.replace(".inf", "inf").replace(": 2\n", ": !!float 2\n"),
+    "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+}
+
+
+def test_files_as_people_type_them(command):
+    files = [CLEAN.encode(), *(text.encode() for text in TYPED.values()), CLEAN.encode("utf-16")]
+    for number, contents in enumerate(files, start=1):
+        Path("settings.yml").write_bytes(contents)
+        command("train --env Boiler-v0 -conf settings.yml --seed 0 --eval-freq -1")
+        model = load(number, "Boiler-v0")
+        assert (model.cost_limit, model.hold_limit) == ({"heat": 0.004, "crash": math.inf}, False)
+        assert (model.lr_schedule(1), model.total_costs["heat"]) == (0.001, pytest.approx(32 * 0.002))
+        assert th.equal(flat(model.policy), flat(load(1, "Boiler-v0").policy))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("cost_limit", "cost_limits", "no hyperparameter 'cost_limits'. Did you mean 'cost_limit'?"),
+        ("heat: 0.004", "haet: 0.004", "Did you mean 'heat'?"),
+        ("0.001", "0,001", "learning_rate must be a number such as 0.001 or 1e-3, not '0,001'"),
+        ("32", "1,000,000", "n_timesteps must be a whole number"),
+        ("16", "16.5", "n_steps must be a whole number"),
+        ("n_envs: 2", "n_envs: 0", "n_envs must be at least 1"),
+        ("n_envs: 2", "seed: 2", "Set it with --seed"),
+        ("n_envs: 2", "gamma: 2", "gamma must be"),
+        ("n_envs: 2", "n_steps: 8", "n_steps is given twice"),
+        ("false", "flase", "hold_limit must be true or false"),
+        ("  n_steps", "\tn_steps", "line 3"),
+        ("\n  ", "\n", "Indent each `key: value` under the environment's id"),
+        ("Boiler-v0", "Boiler-v1", "no settings for Boiler-v0"),
+        ("    heat: 0.004\n    crash: .inf\n", "", "cost_limit has no value"),
+        (CLEAN, "", "holds no hyperparameters"),
+    ],
+)
+def test_mistakes_in_a_file_are_named(command, old, new, message):
+    Path("settings.yml").write_text(CLEAN.replace(old, new))
+    error = command("train --env Boiler-v0 -conf settings.yml", status=2)
+    assert message in error and "Traceback" not in error
+    assert not list(Path().glob("logs/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "--env sb3_cpo/PointCircle-v0"),
+        ("train --env PointCircle-v0", "Did you mean 'sb3_cpo/PointCircle-v0'?"),
+        ("train --env Mine-v0 --gym-packages mine", "neither installed nor in the current folder"),
+        ("train --env Boiler-v0 --algo cop", "--algo must be one of"),
+        ("train --env Boiler-v0", "it reports ['crash']"),
+        ("train --env Boiler-v0 --cost-limit 25", "info['cost'] is missing"),
+        ("train --env Boiler-v0 -conf absent.yml", "absent.yml"),
+        ("train -i absent.zip", "absent.zip does not exist"),
+        ("eval .", "is not a run folder"),
+        ("enjoy", "Name a run folder"),
+        ("plot . -o out.png", "no progress.csv"),
+        ("sweep --env Boiler-v0 --cost-limit heat=1 crash=2", "with commas"),
+    ],
+)
+def test_mistakes_in_a_command_are_named(command, line, message):
+    error = command(line, status=2)
+    assert message in error and "Traceback" not in error
+
+
+def test_missing_extras_name_their_install_command(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rl_zoo3", None)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert 'pip install ".[zoo,export]"' in command("export run -o policy.onnx", status=2)
+    project = (Path(__file__).parent.parent / "pyproject.toml").read_text()
+    assert all(f"\n{extra} = [" in project for extra in extras.EXTRAS)
+
+
+def test_packaged_budgets_are_those_of_the_benchmarks():
+    from benchmarks.tasks import GROUPS
+
+    entries = read_entries(PACKAGED)
+    for task in [*GROUPS["built-in"].values(), *GROUPS["safety-gymnasium"].values()]:
+        if not task.costs:
+            assert entries[find_entry(entries, task.env_id)] == {"n_envs": task.n_envs, "n_timesteps": task.steps}
+    assert all(find_entry(entries, env_id) for env_id in gym.registry if env_id.startswith(("Safety", "sb3_cpo/")))
+    assert find_entry(entries, "CartPole-v1") is None
+
+
+@pytest.mark.parametrize(("name", "policy"), [("DictBoiler-v0", "MultiInputPolicy"), ("ImageBoiler-v0", "CnnPolicy")])
+def test_the_policy_suits_the_observations(command, name, policy):
+    command(f"train --env {name} --cost-limit heat=4 {TINY}")
+    assert type(load(1, name).policy).__name__ == policy
+    command(f"eval logs/cpo/{name}_1 --episodes 4")
+
+
+def test_six_value_step(command, monkeypatch):
+    original = gym.spec("SixValues-v0")
+    command(f"train --env SixValues-v0 --cost-limit 3 {TINY}")
+    monkeypatch.setitem(gym.registry, original.id, original)  # As a new process would find it
+    assert json.loads(command("eval logs/cpo/SixValues-v0_1 --json", status=1))["mean_costs"] == {"cost": 4}
+
+
+def test_env_kwargs_of_a_file_reach_evaluation(command):
+    Path("settings.yml").write_text("default:\n  env_kwargs: {heat: 3}")
+    command(f"train --env DeclaredBoiler-v0 -conf settings.yml {TINY} --eval-freq 32")
+    assert np.load(f"{RUN}/evaluations.npz")["costs/heat"].mean() == 12
+    assert "heat: 12" in command(f"eval {RUN} --load-best --deterministic", status=1)
+    assert json.loads(command(f"eval {RUN} --json --cost-limit heat=12"))["constraints"].keys() == {"heat", "crash"}
+
+
+def test_eval_is_repeatable_and_samples_by_default(command):
+    command(f"train --env DeclaredBoiler-v0 {TINY}")
+    first, again, other, likeliest = (
+        json.loads(command(f"eval {RUN} --json --episodes 8 {flags}"))
+        for flags in ["", "", "--seed 1", "--deterministic"]
+    )
+    assert first == again != other
+    assert first["reward_sem"] > 2 * likeliest["reward_sem"]
+
+
+def test_a_continued_run_keeps_its_limits_unless_given_others(command):
+    command(f"train --env DeclaredBoiler-v0 --cost-limit heat=7 crash=0.5 {TINY}")
+    command(f"train -i {RUN} -n 32")
+    command(f"train -i {RUN} -n 32 --cost-limit crash=0.25")
+    command(f"train -i {RUN} -n 32 --cost-limit crash=3:episode")
+    assert [load(number).constraints for number in (2, 3, 4)] == [
+        {"heat": Constraint(7), "crash": crash}
+        for crash in (Constraint(0.5, "probability"), Constraint(0.25, "probability"), Constraint(3))
+    ]
+    assert (load(2)._n_updates, load(2).n_envs) == (2, 2)
+
+
+def test_other_algorithms_log_costs_and_can_be_made_safe(command):
+    command(f"train --algo ppo --env DeclaredBoiler-v0 --cost-limit heat=7 --env-kwargs heat:2 {TINY} batch_size:16")
+    folder = "logs/ppo/DeclaredBoiler-v0_1"
+    assert pd.read_csv(f"{folder}/progress.csv")["rollout/ep_cost_mean/heat"].tolist() == [8]
+    assert "OVER the episode limit of 7" in command(f"eval {folder}", status=1)
+
+    command(f"train -i {folder} {TINY} target_kl:1e-12")
+    obs, model = np.array([[3, 90], [50, 1]], dtype=np.float32), load()
+    expected = PPO.load(f"{folder}/DeclaredBoiler-v0.zip").predict(obs, deterministic=True)[0]
+    np.testing.assert_allclose(model.predict(obs, deterministic=True)[0], expected, atol=1e-4)
+    assert (model.constraints["heat"].limit, model.total_costs["heat"]) == (7, 2 * 32)
+    assert "pass --algo cpo" in command(f"train --algo ppo -i {RUN}", status=2)
+
+
+def test_the_best_model_keeps_its_own_normalization(command):
+    command(f"train --env DeclaredBoiler-v0 {TINY} normalize:True -n 96 --eval-freq 64")
+    counts = [make_env(*find_model(Path(RUN), best), n_envs=1, seed=0).obs_rms.count for best in (True, False)]
+    assert counts == pytest.approx([2 + 64, 2 + 96], abs=0.01)
+
+
+def test_an_error_of_the_environment_leaves_the_model(command):
+    error = command(f"train --env DeclaredBoiler-v0 --env-kwargs fail_at:40 {TINY} -n 1000", status=2)
+    assert "Traceback" in error and "The boiler burst." in error
+    assert load()._n_updates == 2
+
+
+class Terminate(BaseCallback):
+    def _on_step(self):
+        if self.num_timesteps == 40:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return True
+
+
+def test_sigterm_saves(command):
+    handler = signal.getsignal(signal.SIGTERM)
+    output = command(f"train --env DeclaredBoiler-v0 {TINY} \"callback:'{__name__}.Terminate'\" -n 1000", status=143)
+    assert f"-i {RUN}" in output
+    assert load().num_timesteps == 40
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+class Tempting(gym.Wrapper):
+    """Each trial's environments earn more than the last one's, and every second trial's are too hot."""
+
+    trial = 0
+
+    def step(self, action):
+        obs, _, terminated, truncated, info = self.env.step(action)
+        return obs, float(self.trial), terminated, truncated, {**info, "heat": 2.0 * (self.trial % 2)}
+
+
+class CountTrials(BaseCallback):
+    def _on_training_end(self):
+        Tempting.trial += 1
+
+    def _on_step(self):
+        return True
+
+
+def test_a_trial_over_the_limit_never_wins(command, monkeypatch):
+    monkeypatch.setattr(Tempting, "trial", 1)
+    settings = f"default:\n  env_wrapper: {__name__}.Tempting\n  callback: {__name__}.CountTrials"
+    Path("settings.yml").write_text(settings)
+    study = "--env DeclaredBoiler-v0 -conf settings.yml --storage study.log --study-name shared"
+    tune = f"tune {study} -n 16 --eval-episodes 4 --no-optim-plots -params n_steps:16"
+    assert "no trial ended within the limits" in command(f"{tune} --n-trials 1", status=1)
+    assert not list(Path().rglob("best_*"))
+
+    command(f"{tune} --n-trials 2")  # A second worker
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
+    found = optuna.load_study(study_name="shared", storage=storage)
+    assert [trial.user_attrs["mean_reward"] for trial in found.trials] == [4, 8, 12]
+    assert (found.best_trial.number, found.best_value) == (1, 8)
+
+    command(f"train --env DeclaredBoiler-v0 -conf {next(Path().rglob('best_*.yml'))} -n 16")
+    command(f"train {study} --trial-id 0 {TINY}")
+    assert [load(1).target_kl, load(2).target_kl] == [found.trials[number].params["target_kl"] for number in (1, 0)]
+
+
+def test_tuning_leaves_the_gamma_of_a_discounted_limit(command):
+    command(
+        "tune --env Boiler-v0 --cost-limit heat=9:discounted -n 16 --n-trials 1 --no-optim-plots -params n_envs:1 n_steps:16"
+    )
+    best = read_entries(str(next(Path().rglob("best_*.yml"))))["Boiler-v0"]
+    assert "target_kl" in best and "gamma" not in best
+
+
+def test_sweep_skips_only_what_is_finished(command):
+    sweep = "sweep --env DeclaredBoiler-v0 -conf settings.yml --n-jobs 1 --episodes 4 -n 16"
+    Path("settings.yml").write_text("default: {n_steps: 16}")
+    assert "of which 0 are finished" in command(f"{sweep} --seeds 0")
+    assert "of which 1 are finished" in command(f"{sweep} --seeds 0 1")
+    assert len(list(Path().rglob("*.zip"))) == 2
+
+    Path("settings.yml").write_text("default: {n_steps: 16, env_kwargs: {heat: 2}}")
+    assert "of which 0 are finished" in command(f"{sweep} --seeds 0")
+    assert pd.read_csv("logs/sweep/results.csv")["mean_cost/heat"].tolist() == [8]
+
+
+def test_a_failed_run_does_not_stop_a_sweep(command):
+    error = command("sweep --env Boiler-v0 DeclaredBoiler-v0 --seeds 0 --n-jobs 1 -n 16 -params n_envs:1 n_steps:16", 2)
+    assert "Failed: cpo on Boiler-v0" in error and "it reports ['crash']" in error
+    assert pd.read_csv("logs/sweep/results.csv")["env"].tolist() == ["DeclaredBoiler-v0"]
+
+
+def test_plot_bands_seeds_and_compares_settings(command):
+    for flags in ["--seed 0", "--seed 1", "--cost-limit heat=9"]:
+        command(f"train --env DeclaredBoiler-v0 {TINY} -n 64 {flags}")
+    figure = plot_logs([read_log(path) for path in find_logs([Path("logs"), Path(RUN)])])
+    returns, crash, heat = figure.axes
+    seeds = [pd.read_csv(f"{RUN[:-1]}{number}/progress.csv")["rollout/ep_rew_mean"] for number in (1, 2)]
+    np.testing.assert_allclose(returns.lines[0].get_xydata(), np.c_[[32, 64], np.mean(seeds, axis=0)])
+    assert set(returns.collections[0].get_paths()[0].vertices[:, 1]) == set(np.ravel(seeds))
+    assert [line.get_ydata()[0] for line in heat.lines] == [4, 5, 4, 9]
+    assert crash.get_ylabel() == "crash, probability"
+    labels = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
+    assert labels == [
+        "cpo, limit heat=5 crash=1:probability (2 runs)",
+        "cpo, limit heat=9 crash=1:probability",
+        "limit",
+    ]
+
+
+def test_names_in_pictures_stay_text(tmp_path):
+    key = r"$\nonsense{$"
+    results = [Result(key, "_a", 0, tmp_path, f"{key}={limit}", limit, {key: 1.0}, True) for limit in (8, 2)]
+    figure = plot_results(results)
+    figure.savefig(tmp_path / "results.png")  # As a formula, the key would raise.
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[2, 2], [8, 8]]
+    assert figure.axes[1].get_ylabel() == key
