@@ -17,12 +17,14 @@ _MODULES = {
     "evaluate_constraints": "evaluation",
     "export_onnx": "export",
     "rank_report": "report",
+    "register_zoo": "cli.zoo",
 }
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from sb3_cpo.callbacks import CostEvalCallback as CostEvalCallback
     from sb3_cpo.callbacks import CostLogCallback as CostLogCallback
+    from sb3_cpo.cli.zoo import register_zoo as register_zoo
     from sb3_cpo.constraints import Constraint as Constraint
     from sb3_cpo.cpo import CPO as CPO
     from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
