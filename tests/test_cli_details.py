@@ -14,6 +14,7 @@ import optuna
 import pandas as pd
 import pytest
 import torch as th
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -27,7 +28,7 @@ from sb3_cpo.cli.plot import find_logs, plot_logs, read_log
 from sb3_cpo.cli.runs import find_model
 from sb3_cpo.cli.summary import Result, plot_results
 from sb3_cpo.constraints import parse_cost_limit
-from tests import cli_envs  # noqa: F401
+from tests import cli_envs
 from tests.helpers import flat
 
 TINY = "-n 32 --eval-freq -1 --seed 0 -params n_envs:2 n_steps:16"
@@ -279,13 +280,13 @@ def test_sigterm_saves(command):
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
-class Tempting(gym.Wrapper):
+class Tempting(cli_envs.Boiler):
     """Each trial's environments earn more than the last one's, and every second trial's are too hot."""
 
     trial = 0
 
     def step(self, action):
-        obs, _, terminated, truncated, info = self.env.step(action)
+        obs, _, terminated, truncated, info = super().step(action)
         return obs, float(self.trial), terminated, truncated, {**info, "heat": 2.0 * (self.trial % 2)}
 
 
@@ -299,9 +300,9 @@ class CountTrials(BaseCallback):
 
 def test_a_trial_over_the_limit_never_wins(command, monkeypatch):
     monkeypatch.setattr(Tempting, "trial", 1)
-    settings = f"default:\n  env_wrapper: {__name__}.Tempting\n  callback: {__name__}.CountTrials"
-    Path("settings.yml").write_text(settings)
-    study = "--env DeclaredBoiler-v0 -conf settings.yml --storage study.log --study-name shared"
+    monkeypatch.setitem(gym.registry, "Tempting-v0", EnvSpec("Tempting-v0", Tempting, max_episode_steps=4))
+    Path("settings.yml").write_text(f"default:\n  cost_limit: {{heat: 5}}\n  callback: {__name__}.CountTrials")
+    study = "--env Tempting-v0 -conf settings.yml --storage study.log --study-name shared"
     tune = f"tune {study} -n 16 --eval-episodes 4 --no-optim-plots -params n_steps:16"
     assert "no trial ended within the limits" in command(f"{tune} --n-trials 1", status=1)
     assert not list(Path().rglob("best_*"))
@@ -312,15 +313,15 @@ def test_a_trial_over_the_limit_never_wins(command, monkeypatch):
     assert [trial.user_attrs["mean_reward"] for trial in found.trials] == [4, 8, 12]
     assert (found.best_trial.number, found.best_value) == (1, 8)
 
-    command(f"train --env DeclaredBoiler-v0 -conf {next(Path().rglob('best_*.yml'))} -n 16")
+    command(f"train --env Tempting-v0 -conf {next(Path().rglob('best_*.yml'))} -n 16")
     command(f"train {study} --trial-id 0 {TINY}")
-    assert [load(1).target_kl, load(2).target_kl] == [found.trials[number].params["target_kl"] for number in (1, 0)]
+    assert [load(number, "Tempting-v0").target_kl for number in (1, 2)] == [
+        found.trials[number].params["target_kl"] for number in (1, 0)
+    ]
 
 
 def test_tuning_leaves_the_gamma_of_a_discounted_limit(command):
-    command(
-        "tune --env Boiler-v0 --cost-limit heat=9:discounted -n 16 --n-trials 1 --no-optim-plots -params n_envs:1 n_steps:16"
-    )
+    command(f"tune --env Boiler-v0 --cost-limit heat=9:discounted {TINY} --n-trials 1 --no-optim-plots")
     best = read_entries(str(next(Path().rglob("best_*.yml"))))["Boiler-v0"]
     assert "target_kl" in best and "gamma" not in best
 
@@ -354,16 +355,12 @@ def test_plot_bands_seeds_and_compares_settings(command):
     assert [line.get_ydata()[0] for line in heat.lines] == [4, 5, 4, 9]
     assert crash.get_ylabel() == "crash, probability"
     labels = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
-    assert labels == [
-        "cpo, limit heat=5 crash=1:probability (2 runs)",
-        "cpo, limit heat=9 crash=1:probability",
-        "limit",
-    ]
+    assert labels == ["cpo, heat limit 5 (2 runs)", "cpo, heat limit 9", "limit"]
 
 
 def test_names_in_pictures_stay_text(tmp_path):
     key = r"$\nonsense{$"
-    results = [Result(key, "_a", 0, tmp_path, f"{key}={limit}", limit, {key: 1.0}, True) for limit in (8, 2)]
+    results = [Result(key, "_a", 0, tmp_path, {key: str(limit)}, limit, {key: 1.0}, True) for limit in (8, 2)]
     figure = plot_results(results)
     figure.savefig(tmp_path / "results.png")  # As a formula, the key would raise.
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[2, 2], [8, 8]]

@@ -67,7 +67,8 @@ def main(args: Namespace) -> int:
     if args.zoo_help:
         register_zoo()
         run_script(rl_zoo3.enjoy.enjoy, ["--help"])
-    run, model_path = find_model(args.run or _latest_run(args), args.load_best)
+    has_run = args.zoo_flags and not args.zoo_flags[0].startswith("-")
+    run, model_path = find_model(Path(args.zoo_flags.pop(0)) if has_run else _latest_run(args), args.load_best)
     register_env(run)
     model = load_model(run, model_path)
     flags = ["--algo", run.algo, "--env", run.env_id, *args.zoo_flags]

@@ -44,7 +44,8 @@ def check_registered(env_id: str, packages: Iterable[str]) -> None:
                 f"The module {name} of --gym-packages is neither installed nor in the current folder."
             ) from None
     if env_id not in gym.registry:
-        nearest = difflib.get_close_matches(env_id, gym.registry, n=1)
+        nearest = [known for known in gym.registry if known.endswith(f"/{env_id}")]
+        nearest += difflib.get_close_matches(env_id, gym.registry, n=1)
         raise ValueError(
             f"No environment is registered as {env_id!r}. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}"
             "For your own, pass the module that calls gymnasium.register to --gym-packages."

@@ -58,7 +58,7 @@ def override_limits(old: CostLimit | None, new: CostLimit | None) -> Any:
     :return: The limits as floats and dicts, or ``None`` if there are none.
     """
     previous = {} if old is None else parse_cost_limit(old)
-    given = {} if new in (None, {}) else parse_cost_limit(new, previous)  # type: ignore[arg-type]
+    given = {} if new in (None, {}) else parse_cost_limit(new, previous)
     limits = {**previous, **given} if given.keys() <= previous.keys() else given
     return plain_cost_limit(as_cost_limit(limits)) if limits else None
 
@@ -68,9 +68,10 @@ def as_cost_limit(constraints: Mapping[str, Constraint]) -> CostLimit:
     return constraints[DEFAULT_KEY] if list(constraints) == [DEFAULT_KEY] else constraints
 
 
+def describe_limit(constraint: Constraint) -> str:
+    return f"{constraint.limit:.12g}" + ("" if constraint.kind == "episode" else f":{constraint.kind}")
+
+
 def describe_limits(constraints: Mapping[str, Constraint]) -> str:
     """Write limits as ``--cost-limit`` takes them."""
-    return " ".join(
-        f"{key}={constraint.limit:.12g}" + ("" if constraint.kind == "episode" else f":{constraint.kind}")
-        for key, constraint in constraints.items()
-    )
+    return " ".join(f"{key}={describe_limit(constraint)}" for key, constraint in constraints.items())

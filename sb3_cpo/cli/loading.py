@@ -1,6 +1,7 @@
 """Building a run's model and environment again."""
 
 from pathlib import Path
+from typing import Any
 
 from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -39,5 +40,5 @@ def load_model(run: Run, model_path: Path) -> BaseAlgorithm:
     """One of the run's models, to predict with."""
     register_zoo()
     algorithm = ALGOS[run.algo]
-    no_replay = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
+    no_replay: dict[str, Any] = {"buffer_size": 1, "replay_buffer_class": None, "replay_buffer_kwargs": {}}
     return algorithm.load(model_path, custom_objects=no_replay if issubclass(algorithm, OffPolicyAlgorithm) else None)

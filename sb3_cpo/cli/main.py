@@ -18,6 +18,7 @@ INTERRUPTED = 130
 
 _LIMITS = "25, or one per info key: heat=40 crash=0.05:probability"
 _RUN = "a run folder, or a model zip in one"
+_BEST = "use the run's best model instead of its last"
 _SETTINGS_FLAGS = """
   -n STEPS                  steps to train for
   -conf FILE                hyperparameter file
@@ -108,9 +109,9 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     _add_packages(parser)
 
 
-def _add_model(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
-    parser.add_argument("run", type=Path, nargs=nargs, metavar="RUN", help=_RUN)
-    parser.add_argument("--load-best", action="store_true", help="use the run's best model instead of its last")
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help=_RUN)
+    parser.add_argument("--load-best", action="store_true", help=_BEST)
 
 
 def _add_train(commands: argparse._SubParsersAction) -> None:
@@ -134,7 +135,9 @@ def _add_eval(commands: argparse._SubParsersAction) -> None:
 
 def _add_enjoy(commands: argparse._SubParsersAction) -> None:
     parser = _add_command(commands, "enjoy", "watch a run's policy, with its costs", ["zoo"], _ENJOY_FLAGS)
-    _add_model(parser, nargs="?")
+    # As an optional positional argument, RUN would swallow the value of one of the zoo's flags.
+    parser.usage = f"%(prog)s [RUN] [options]\n\nRUN is {_RUN}."
+    parser.add_argument("--load-best", action="store_true", help=_BEST)
     parser.add_argument("--video", type=Path, metavar="FILE", help="write an .mp4 or .gif instead of opening a window")
     search = parser.add_argument_group("without RUN, the run is found as in the zoo")
     search.add_argument("--algo", default="cpo", help="(default: cpo)")

@@ -164,7 +164,7 @@ class CostExperimentManager(ExperimentManager):
             raise ValueError(f"{self.trained_agent} is a model of {algo}. To continue it, pass --algo {algo}.")
         print(f"Starting {self.algo} from the policy of {self.trained_agent}")
         del hyperparams["policy"]
-        options = {"seed": self.seed, "verbose": self.verbose, "device": self.device}
+        options: dict[str, Any] = {"seed": self.seed, "verbose": self.verbose, "device": self.device}
         return ALGORITHMS[self.algo].from_pretrained(
             self.trained_agent, env, tensorboard_log=self.tensorboard_log, **options, **hyperparams
         )

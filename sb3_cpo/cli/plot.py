@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from sb3_cpo.cli.figures import LIMIT_STYLE, add_legend, make_grid, save, series_style
-from sb3_cpo.cli.limits import describe_limits
+from sb3_cpo.cli.limits import describe_limit
 from sb3_cpo.cli.runs import PROGRESS, Run
 from sb3_cpo.constraints import DEFAULT_KEY, parse_cost_limit
 
@@ -48,19 +48,19 @@ class Log:
 
 
 def main(args: Namespace) -> int:
-    logs = [read_log(path) for path in find_logs(args.runs)]
-    for path, log in zip(find_logs(args.runs), logs, strict=True):
+    logs = {path: read_log(path) for path in find_logs(args.runs)}
+    for path, log in logs.items():
         if log is None:
             print(f"Leaving out {path.parent}: it has logged no episode yet.")
-    if not any(logs):
+    if not any(logs.values()):
         raise ValueError("There is nothing to plot.")
-    save(plot_logs([log for log in logs if log]), args.output)
+    save(plot_logs([log for log in logs.values() if log]), args.output)
     return 0
 
 
 def find_logs(folders: Iterable[Path]) -> list[Path]:
     """The logs in or under each folder, each once."""
-    found = {}
+    found: dict[Path, Path] = {}
     for folder in folders:
         paths = [folder] if folder.suffix == ".csv" and folder.is_file() else sorted(folder.rglob(PROGRESS))
         if not paths:
@@ -79,7 +79,7 @@ def read_log(path: Path) -> Log | None:
         return Log("", {"algo": str(path.parent)}, {}, table)
     config = {key: value for key, value in run.config.items() if key not in ("n_timesteps", "cost_limit")}
     constraints = parse_cost_limit(run.config["cost_limit"]) if "cost_limit" in run.config else {}
-    settings = {"algo": run.algo, "limit": describe_limits(constraints).removeprefix(f"{DEFAULT_KEY}=")}
+    settings = {"algo": run.algo} | {f"{key} limit": describe_limit(limit) for key, limit in constraints.items()}
     settings |= {key: str(value) for key, value in {**config, "env_kwargs": run.env_kwargs}.items()}
     settings["from"] = Path(run.args["trained_agent"]).parent.name
     return Log(run.env_id, settings, {key: _UNITS[limit.kind] for key, limit in constraints.items()}, table)

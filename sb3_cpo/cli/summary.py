@@ -14,32 +14,31 @@ from rich.console import Console
 from rich.table import Table
 
 from sb3_cpo.cli.figures import LIMIT_STYLE, add_legend, make_grid, series_style
-from sb3_cpo.cli.limits import read_limits
-from sb3_cpo.constraints import DEFAULT_KEY, parse_cost_limit
+from sb3_cpo.constraints import DEFAULT_KEY
 
 
 @dataclass(frozen=True)
 class Result:
-    """The evaluation of one run. ``cost_limit`` is written as on the command line."""
+    """The evaluation of one run. ``cost_limit`` has each key's limit as ``NUMBER[:KIND]``."""
 
     env_id: str
     algo: str
     seed: int
     run: Path
-    cost_limit: str
+    cost_limit: dict[str, str]
     mean_reward: float
     mean_costs: dict[str, float]
     feasible: bool
 
     @property
     def limits(self) -> dict[str, float]:
-        constraints = parse_cost_limit(read_limits(self.cost_limit.split())) if self.cost_limit else {}
-        return {key: constraint.limit for key, constraint in constraints.items()}
+        return {key: float(limit.partition(":")[0]) for key, limit in self.cost_limit.items()}
 
     @property
     def label(self) -> str:
         """The limits, one to a line."""
-        return self.cost_limit.removeprefix(f"{DEFAULT_KEY}=").replace(" ", "\n") or "none"
+        lines = [limit if key == DEFAULT_KEY else f"{key}={limit}" for key, limit in self.cost_limit.items()]
+        return "\n".join(lines) or "none"
 
 
 def _group(results: Iterable[Result], by: Callable[[Result], Any]) -> dict[Any, list[Result]]:

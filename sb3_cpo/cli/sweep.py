@@ -20,7 +20,7 @@ from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from sb3_cpo.cli.evaluate import evaluate_run
 from sb3_cpo.cli.extras import require
 from sb3_cpo.cli.figures import save
-from sb3_cpo.cli.limits import describe_limits, read_limits
+from sb3_cpo.cli.limits import describe_limit, read_limits
 from sb3_cpo.cli.main import ERROR, parse_arguments
 from sb3_cpo.cli.runs import find_model
 from sb3_cpo.cli.summary import Result, plot_results, print_table, write_csv
@@ -166,5 +166,6 @@ def _train_and_evaluate(job: Job) -> None:
         raise KeyboardInterrupt
     run, model_path = find_model(Path(manager.save_path))
     report = evaluate_run(run, model_path, job.seed, n_eval_episodes=job.episodes)
-    result = {**report.to_dict(), "cost_limit": describe_limits(report.constraints), "recipe": job.recipe}
+    limits = {key: describe_limit(constraint) for key, constraint in report.constraints.items()}
+    result = {**report.to_dict(), "cost_limit": limits, "recipe": job.recipe}
     write_atomically(run.folder / RESULT, json.dumps(result, indent=2).encode())

@@ -23,7 +23,7 @@ def main(args: Namespace) -> int:
         return 1
     best = manager.saved_hyperparams | HYPERPARAMS_CONVERTER[manager.algo](manager.study.best_params)
     path = Path(manager.log_path, f"best_{manager.env_name}_{int(time.time())}.yml")
-    path.write_text(yaml.dump({args.env: best}), "utf-8")
+    path.write_text(yaml.dump({args.env: best}, sort_keys=False), "utf-8")
     packages = ["--gym-packages", *args.gym_packages] if args.gym_packages else []
     command = ["sb3-cpo", "train", "--algo", args.algo, "--env", args.env, *packages, "-conf", str(path)]
     print(f"To train with the best trial's settings: {shlex.join(command)}")
