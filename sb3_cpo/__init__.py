@@ -13,6 +13,7 @@ _MODULES = {
     "CostEvalCallback": "callbacks",
     "CostLogCallback": "callbacks",
     "CostWrapper": "wrappers",
+    "PenaltyTRPO": "penalty_trpo",
     "SumCosts": "wrappers",
     "evaluate_constraints": "evaluation",
     "export_onnx": "export",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from sb3_cpo.cpo import CPO as CPO
     from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
     from sb3_cpo.export import export_onnx as export_onnx
+    from sb3_cpo.penalty_trpo import PenaltyTRPO as PenaltyTRPO
     from sb3_cpo.report import ConstraintReport as ConstraintReport
     from sb3_cpo.report import rank_report as rank_report
     from sb3_cpo.wrappers import CostWrapper as CostWrapper

@@ -21,6 +21,9 @@ class CostRolloutBuffer(RolloutBuffer):
     what each kind of limit sums: see ``Ledger``.
     """
 
+    #: ``rewards`` without the values that are added to them at timeouts.
+    raw_rewards: np.ndarray
+
     def reset(self) -> None:
         super().reset()
         self.costs = self.cost_values = self.cost_advantages = self.cost_returns = np.zeros(

@@ -88,6 +88,16 @@ def declared_cost_limit(env: VecEnv) -> CostLimit | None:
     return _metadata(env).get("cost_limit")
 
 
+def check_declared_gamma(env: VecEnv, constraints: Mapping[str, Constraint], gamma: float) -> None:
+    """Refuse to apply an environment's discounted limits with another discount than its ``metadata["gamma"]``."""
+    declared = _metadata(env).get("gamma", gamma)
+    if declared != gamma and any(constraint.kind == "discounted" for constraint in constraints.values()):
+        raise ValueError(
+            f"The environment's limits are on sums discounted by {declared}, but gamma is {gamma}. "
+            f"Pass gamma={declared}, or a cost_limit of your own."
+        )
+
+
 def check_wrapped_costs_are_limited(env: VecEnv, keys: Iterable[str]) -> None:
     """Refuse to ignore a cost that ``CostWrapper`` was told to make."""
     if left_out := sorted(set(_metadata(env).get("cost_keys", ())) - set(keys)):

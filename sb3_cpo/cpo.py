@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -15,18 +16,19 @@ from stable_baselines3.common.utils import explained_variance
 
 from sb3_cpo.buffers import CostRolloutBuffer
 from sb3_cpo.constraints import CostLimit
-from sb3_cpo.critics import fit_critic
-from sb3_cpo.on_policy import CostOnPolicyAlgorithm, log_name
-from sb3_cpo.planning import Plan, Safeguards, plan_step, trace_lambdas
+from sb3_cpo.costs import log_name
+from sb3_cpo.critics import fit_critic, is_flat
+from sb3_cpo.on_policy import CostOnPolicyAlgorithm
+from sb3_cpo.planning import Plan, Safeguards, plan_step, trace_lambdas, whitening_strength
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, describe_endless
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.scaling import ObservationScaler
-from sb3_cpo.settings import check_settings
-from sb3_cpo.structure import actor_layers, critic_layers, find_actor_parameters, take
+from sb3_cpo.shaping import CostPredictor, cost_ahead
+from sb3_cpo.structure import actor_layers, critic_layers, find_actor_parameters, flat_features, is_stock_mlp, take
 from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
-from sb3_cpo.trust_region.directions import Directions, find_directions
+from sb3_cpo.trust_region.directions import Directions, find_directions, natural_gradients
 from sb3_cpo.trust_region.fisher import make_fisher_product
 from sb3_cpo.trust_region.line_search import line_search
 from sb3_cpo.trust_region.subproblem import StepKind
@@ -52,7 +54,8 @@ class CPO(CostOnPolicyAlgorithm):
     :param gamma: Discount factor of the return, and of ``"discounted"`` limits
     :param cost_gamma: The cost critic's discount factor for the other kinds of limit.
         It shapes the estimate of a cost's slope, not what is limited
-    :param cg_max_steps: Maximum number of steps of the conjugate gradient solver
+    :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
+        whose solver is preconditioned, and 10 otherwise
     :param cg_damping: Damping added to the Fisher matrix
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
@@ -74,6 +77,9 @@ class CPO(CostOnPolicyAlgorithm):
     :param verbose: Verbosity level: 0 for no output, 1 for info messages, 2 for debug messages
     :param seed: Seed for the pseudo random generators
     :param device: Device (cpu, cuda, ...) on which the code should be run. "auto" uses a GPU if there is one
+    :param normalize_advantage: Accepted as in TRPO. Either way, advantages are centred and their scale has no effect
+    :param shaping_weight: Cost shaping: limit each cost plus this times the learnt chance of a cost soon after
+    :param shaping_horizon: How many steps "soon" is
     :param _init_setup_model: Whether or not to build the network at the creation of the instance
     """
 
@@ -93,8 +99,8 @@ class CPO(CostOnPolicyAlgorithm):
         batch_size: int = 512,
         gamma: float = 0.99,
         cost_gamma: float = 0.99,
-        cg_max_steps: int = 10,
-        cg_damping: float = 0.05,
+        cg_max_steps: int | None = None,
+        cg_damping: float = 0.2,
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
@@ -113,6 +119,9 @@ class CPO(CostOnPolicyAlgorithm):
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
+        normalize_advantage: bool = True,
+        shaping_weight: float = 0.0,
+        shaping_horizon: int = 5,
         _init_setup_model: bool = True,
     ):
         self.batch_size = batch_size
@@ -125,6 +134,9 @@ class CPO(CostOnPolicyAlgorithm):
         self.sub_sampling_factor = sub_sampling_factor
         self.hold_limit = hold_limit
         self.cost_gae_lambda = cost_gae_lambda
+        self.normalize_advantage = normalize_advantage
+        self.shaping_weight = shaping_weight
+        self.shaping_horizon = shaping_horizon
         super().__init__(
             policy=policy,
             env=env,
@@ -152,7 +164,6 @@ class CPO(CostOnPolicyAlgorithm):
         )
 
     def _setup_model(self) -> None:
-        check_settings(vars(self))
         super()._setup_model()
         self.observation_scaler = ObservationScaler(self.policy).to(self.device)
         if self.use_sde:
@@ -164,6 +175,7 @@ class CPO(CostOnPolicyAlgorithm):
         self.life_table = LifeTable(len(kinds))
         self.cost_tracker = CostTracker(len(kinds))
         self.signal_share = SignalShare(1 + len(kinds))
+        self.cost_predictor = CostPredictor(self._make_cost_network)
 
     @property
     def safeguards(self) -> Safeguards:
@@ -174,6 +186,16 @@ class CPO(CostOnPolicyAlgorithm):
     def _limits(self) -> np.ndarray:
         return np.array([constraint.limit for constraint in self.constraints.values()])
 
+    @property
+    def _is_shaping(self) -> bool:
+        return bool(self.shaping_weight and self._kinds)
+
+    def _shape_rollout(self) -> None:
+        if self._is_shaping and self.cost_predictor.is_fitted:
+            chances = self.cost_predictor.chances(self.rollout_buffer.flat_observations())
+            bonus = self.shaping_weight * self.rollout_buffer.unflatten(chances)
+            self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
+
     def train(self) -> None:
         """Update the policy and the critics with the current rollout."""
         if self._costs_changed():
@@ -181,11 +203,12 @@ class CPO(CostOnPolicyAlgorithm):
         self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
         with self._standardized_observations() as observations:
             measurement = self._measure_costs()
-            surrogate = self._make_surrogate(observations, measurement)
+            flat = self._find_flat_signals()
+            surrogate = self._make_surrogate(observations, measurement, flat)
             directions = self._find_directions(surrogate)
             plan = self._plan_step(directions, measurement)
             self._search(surrogate, directions, plan)
-            self._fit_critics(observations, surrogate.parameters)
+            self._fit_critics(observations, surrogate.parameters, flat)
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if hasattr(self.policy, "log_std"):
@@ -195,13 +218,16 @@ class CPO(CostOnPolicyAlgorithm):
     def _standardized_observations(self) -> Iterator[PyTorchObs]:
         """Yield the rollout's observations, in the units that the networks take until the block ends."""
         observations, scaler = self.rollout_buffer.flat_observations(), self.observation_scaler
-        if not scaler.columns:
+        if not scaler.sizes:
             yield observations
             return
         layers: list[Any] = [actor_layers(self.policy)[0], critic_layers(self.policy)[0], self.cost_critic.layers[0]]
-        is_new = scaler.is_unscaled(layers[0])
-        scaler.update(observations, layers, are_new=[is_new, is_new, bool(self._kinds) and self.life_table.is_empty])
-        with scaler.standardized(observations, layers) as standardized:
+        are_new = [*2 * [scaler.is_unscaled(layers[0])], bool(self._kinds) and self.life_table.is_empty]
+        if self._is_shaping:
+            layers.append(self.cost_predictor.network.layers[0])
+            are_new.append(not self.cost_predictor.is_fitted)
+        scaler.update(observations, layers, are_new)
+        with scaler.standardized(observations, layers, whitening_strength(self.signal_share)) as standardized:
             yield standardized
 
     def _measure_costs(self) -> Measurement:
@@ -213,14 +239,27 @@ class CPO(CostOnPolicyAlgorithm):
         self.cost_tracker.observe(measurement)
         return measurement
 
-    def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement) -> Surrogate:
+    def _find_flat_signals(self) -> np.ndarray:
+        """
+        For the reward and each cost, whether its sum has been the same whatever the agent did.
+
+        Its advantages are then nothing but the critic's errors, which the trust region would blow up to a full step.
+        """
+        signals = np.dstack([self.rollout_buffer.raw_rewards, self.ledger.signals])
+        is_summed = np.array([True, *(kind != "average" for kind in self._kinds.values())])
+        varies = (signals != signals[0, 0]).any(axis=(0, 1))
+        varies |= is_summed & (signals[0, 0] != 0) & self.life_table.lengths_vary
+        # A critic stays flat until its signal first varies.
+        return ~varies & np.append(is_flat(self.policy.value_net), is_flat(self.cost_critic.layers))[: len(varies)]
+
+    def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement, flat: np.ndarray) -> Surrogate:
         """Centre the advantages, and put those of each cost in the units of its limit."""
         buffer = self.rollout_buffer
         lambdas = trace_lambdas(self.cost_gae_lambda, self.cost_tracker, self._limits, self.safeguards)
         advantages = np.dstack([buffer.advantages, buffer.cost_advantages_for(lambdas)])
         weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
         means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)
-        advantages = weights * (advantages - means) * [1.0, *measurement.horizon]
+        advantages = ~flat * weights * (advantages - means) * [1.0, *measurement.horizon]
         actions = buffer.flat_actions()
         parameters = find_actor_parameters(self.policy, observations, actions)
         return Surrogate(self.policy, parameters, observations, actions, buffer.flatten(advantages.astype(np.float32)))
@@ -230,9 +269,16 @@ class CPO(CostOnPolicyAlgorithm):
         n_samples = len(surrogate.actions)
         halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
         subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
-        rough_fisher = make_fisher_product(self.policy, surrogate.parameters, subset)
+        rough = make_fisher_product(self.policy, surrogate.parameters, subset)
+        solve = partial(
+            natural_gradients,
+            fisher=rough,
+            damping=self.cg_damping,
+            max_steps=self.cg_max_steps,
+            preconditioner=rough.preconditioner(self.cg_damping),
+        )
         fisher = make_fisher_product(self.policy, surrogate.parameters, surrogate.observations)
-        return find_directions(halves, rough_fisher, fisher, self.cg_damping, self.cg_max_steps)
+        return find_directions(halves, solve, fisher, self.cg_damping)
 
     def _plan_step(self, directions: Directions, measurement: Measurement) -> Plan:
         """Solve the subproblem in the span of the directions."""
@@ -282,18 +328,20 @@ class CPO(CostOnPolicyAlgorithm):
             for key, value in zip(self._kinds, values.tolist(), strict=True):
                 self.logger.record(log_name(f"train/{name}", key), value)
 
-    def _fit_critics(self, observations: PyTorchObs, actor_parameters: list[th.nn.Parameter]) -> None:
+    def _fit_critics(self, observations: PyTorchObs, actor_parameters: list[th.nn.Parameter], flat: np.ndarray) -> None:
         """Regress the critics on the rollout's returns, leaving alone whatever the actor uses."""
         buffer, policy, critic = self.rollout_buffer, self.policy, self.cost_critic
+        is_mlp = is_stock_mlp(policy)
         options: dict[str, Any] = {
-            "observations": observations,
+            "observations": flat_features(policy, observations) if is_mlp else observations,
             "frozen": set(actor_parameters),
             "n_epochs": self.n_critic_updates,
             "batch_size": self.batch_size,
         }
         returns = buffer.flatten(buffer.returns)
+        predict = critic_layers(policy) if is_mlp else policy.predict_values
         loss = fit_critic(
-            policy.predict_values, policy.value_net, policy.optimizer, returns, th.ones_like(returns), **options
+            predict, policy.value_net, policy.optimizer, returns, th.ones_like(returns), flat[:1], **options
         )
         self.logger.record("train/value_loss", loss)
         self.logger.record(
@@ -302,29 +350,59 @@ class CPO(CostOnPolicyAlgorithm):
         if self._kinds:
             counts = buffer.flatten(self.ledger.weights > 0)
             loss = fit_critic(
-                critic, critic.layers, self.cost_optimizer, buffer.flatten(buffer.cost_returns), counts, **options
+                list(critic.layers) if is_mlp else critic,
+                critic.layers,
+                self.cost_optimizer,
+                buffer.flatten(buffer.cost_returns),
+                counts,
+                flat[1:],
+                **options,
             )
             self.logger.record("train/cost_value_loss", loss)
+        if self._is_shaping:
+            labels, known = map(buffer.flatten, cost_ahead(buffer.costs, self.ledger.dones, self.shaping_horizon))
+            self.cost_predictor.fit(observations, labels, known, self.n_critic_updates, self.batch_size)
 
     def _warn_if_no_episode_ended(self) -> None:
         keys = [key for key, kind in self._kinds.items() if kind != "average"]
         if keys and not self.life_table.is_empty and not self.life_table.has_seen_an_end:
             warnings.warn(describe_endless(keys), stacklevel=3)
 
+    def _warn_if_over_a_limit(self) -> None:
+        """Both the logged mean, which lags, and the estimate, which is noisy, have to be over."""
+        for key, limit, estimate in zip(self._kinds, self._limits, self.cost_tracker.level, strict=True):
+            cost = self._recent_costs.get(key, estimate)
+            if min(cost, estimate) > limit and not self.life_table.is_empty:
+                warnings.warn(
+                    f"Training ended over the limit on {key!r}: the cost is {cost:.4g}, which is {cost - limit:.3g} "
+                    f"over its limit of {limit:g}. Train for longer, or check that the limits can be met together.",
+                    stacklevel=3,
+                )
+
     def learn(
         self: SelfCPO,
         total_timesteps: int = 200_000,
         callback: MaybeCallback = None,
         log_interval: int = 1,
-        tb_log_name: str = "CPO",
+        tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfCPO:
         """Train the model, with the arguments of SB3's ``learn``."""
-        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        name = tb_log_name or self._algorithm_name()
+        super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
         self._warn_if_no_episode_ended()
+        if not self._costs_changed():
+            self._warn_if_over_a_limit()
         return self
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        return [*state_dicts, "observation_scaler", "life_table", "cost_tracker", "signal_share"], variables
+        return [
+            *state_dicts,
+            "observation_scaler",
+            "life_table",
+            "cost_tracker",
+            "signal_share",
+            "cost_predictor",
+        ], variables

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
@@ -9,6 +10,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
+from sb3_cpo.perceptron import Pass
 from sb3_cpo.scaling import standard_outputs
 from sb3_cpo.structure import take
 
@@ -55,12 +57,18 @@ def clear_head(network: nn.Module) -> None:
         nn.init.zeros_(parameter)
 
 
+def is_flat(network: nn.Module) -> np.ndarray:
+    """For each of a critic's outputs, whether it is still the same for every observation."""
+    return ~_head(network).weight.any(dim=1).cpu().numpy()
+
+
 def fit_critic(
-    predict: Callable[[PyTorchObs], th.Tensor],
+    predict: Callable[[PyTorchObs], th.Tensor] | list[nn.Module],
     network: nn.Module,
     optimizer: th.optim.Optimizer,
     targets: th.Tensor,
     counts: th.Tensor,
+    flat: np.ndarray,
     observations: PyTorchObs,
     frozen: set[nn.Parameter],
     n_epochs: int,
@@ -69,10 +77,11 @@ def fit_critic(
     """
     Fit a critic by least squares, with each output in standard units.
 
-    :param predict: The critic.
+    :param predict: The critic, or the layers of one that is a perceptron on ``observations``, which is faster.
     :param network: Its last layer, or a module that ends in it.
     :param targets: Shape ``(batch, n_outputs)``, in true units.
     :param counts: Whether each target counts.
+    :param flat: The outputs that only learn the mean, as nothing but noise sets their targets apart.
     :param frozen: Those of the optimizer's parameters that must not change.
     :return: The mean loss in the last epoch, in standard units.
     """
@@ -80,16 +89,30 @@ def fit_critic(
     # The head's own size keeps its weights moderate in standard units when the targets suddenly stop varying.
     std = th.maximum(targets.std(dim=0), 0.1 * head.weight.detach().norm(dim=1))
     std = th.where(std > 1e-20, std, 1.0)
-    scales = counts / std
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad and p not in frozen]
+    standard_targets, weights = (targets - mean) / std, counts * th.as_tensor(~flat).to(targets)
+    optimizer.zero_grad()
     with standard_outputs(head, mean, std):
         for _ in range(n_epochs):
             losses = []
             for indices in th.randperm(len(targets), device=targets.device).split(batch_size):
-                errors = predict(take(observations, indices)) - targets[indices]
-                loss = (scales[indices] * errors).square().mean()
-                optimizer.zero_grad()
-                loss.backward(inputs=parameters)
+                inputs, target, weight = (take(part, indices) for part in (observations, standard_targets, weights))
+                if callable(predict):
+                    loss = (weight * ((predict(inputs) - mean) / std - target)).square().mean()
+                    optimizer.zero_grad()
+                    loss.backward(inputs=parameters)
+                else:
+                    loss = _set_gradients(Pass(predict, inputs), target, weight)
                 optimizer.step()
                 losses.append(loss.detach())
+    head.bias.data[flat] = mean[flat]
     return th.stack(losses).mean().item()
+
+
+@th.no_grad()
+def _set_gradients(batch: Pass, targets: th.Tensor, weights: th.Tensor) -> th.Tensor:
+    """Return the mean squared error, and give each parameter its gradient. Weights are 0 or 1."""
+    errors = (batch.outputs - targets).mul_(weights)
+    for parameter, gradient in batch.pull(errors[:, None] * (2 / errors.numel())):
+        parameter.grad = gradient.view_as(parameter)
+    return errors.square().mean()

@@ -65,8 +65,8 @@ def evaluate_constraints(
         raise TypeError(f"evaluate_constraints needs a Stable-Baselines3 model, not {type(model).__name__}.")
     env = model._wrap_env(maybe_make_env(env, verbose=0), monitor_wrapper=False)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
-    if hasattr(model, "_accounts") and is_training_env(model, env):
-        model._accounts = None  # Its episodes are about to be cut short, so training must reset it.
+    if hasattr(model, "release_env") and is_training_env(model, env):
+        model.release_env()
     quotas = (n_eval_episodes + np.arange(env.num_envs)) // env.num_envs
     with kept_distribution(model.policy), _frozen_statistics(model):
         steps = _play(model, env, deterministic, render)

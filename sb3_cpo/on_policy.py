@@ -10,17 +10,25 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.logger import HumanOutputFormat
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_cpo.buffers import CostRolloutBuffer, DictCostRolloutBuffer
 from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_limit, plain_cost_limit
-from sb3_cpo.costs import check_wrapped_costs_are_limited, declared_cost_limit, infer_cost_limit, read_costs
+from sb3_cpo.costs import (
+    check_declared_gamma,
+    check_wrapped_costs_are_limited,
+    declared_cost_limit,
+    infer_cost_limit,
+    log_name,
+    make_room_in_log,
+    read_costs,
+)
 from sb3_cpo.critics import CostCritic, clear_head
 from sb3_cpo.interruptions import all_or_nothing
 from sb3_cpo.pretrained import start_from
+from sb3_cpo.progress import CostProgressBarCallback
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
@@ -33,11 +41,6 @@ Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
 
 #: The default number of steps per update, over all environments.
 ROLLOUT_SIZE = 4096
-
-
-def log_name(name: str, key: str) -> str:
-    """The logger's name for a figure of one cost."""
-    return name if key == DEFAULT_KEY else f"{name}/{key}"
 
 
 class CostOnPolicyAlgorithm(SavableAlgorithm):
@@ -78,7 +81,10 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         self.cost_gamma = cost_gamma
         #: Each cost's raw sum over every step of training.
         self.total_costs: dict[str, float] = {}
+        # What was last logged as each cost's mean.
+        self._recent_costs: dict[str, float] = {}
         self._kinds = {}
+        self._is_stepping = False
         self._unconstrained = False
         super().__init__(**kwargs, _init_setup_model=False)
         if self.env is not None and _init_setup_model:
@@ -157,16 +163,29 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         if self.cost_limit == self._default_limit and (declared := declared_cost_limit(env)) is not None:
             self._store_limit(declared, is_default=True)
         check_wrapped_costs_are_limited(env, self.constraints or [DEFAULT_KEY])
+        if self.cost_limit == self._default_limit:
+            check_declared_gamma(env, self.constraints, self.gamma)
 
     def _setup_costs(self, kinds: dict[str, str]) -> None:
         self._kinds = kinds
-        self.cost_critic = CostCritic(self.policy, len(kinds)).to(self.device)
-        self.cost_optimizer = self.policy.optimizer_class(
-            self.cost_critic.parameters(),
-            lr=self.lr_schedule(1),  # type: ignore[call-arg]
-            **self.policy.optimizer_kwargs,
-        )
+        self.cost_critic, self.cost_optimizer = self._make_cost_network()
         self._accounts: EpisodeAccounts | None = None
+
+    def _make_cost_network(self) -> tuple[CostCritic, th.optim.Optimizer]:
+        network = CostCritic(self.policy, len(self._kinds)).to(self.device)
+        options = {"lr": self.lr_schedule(1), **self.policy.optimizer_kwargs}
+        return network, self.policy.optimizer_class(network.parameters(), **options)
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        callback = super()._init_callback(callback)
+        return super()._init_callback([callback, CostProgressBarCallback()]) if progress_bar else callback
+
+    def release_env(self) -> None:
+        """Say that something else is about to step the training environment, so that training resets it first."""
+        if self._is_stepping:
+            raise ValueError("The training environment is in the middle of a rollout. Evaluate on a separate one.")
+        self._accounts = None
+        self._last_episode_starts = np.zeros(self.n_envs, dtype=bool)
 
     def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.env is None:
@@ -259,7 +278,11 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             if has_callback:
                 obs_tensor, values, log_probs = actor.details()
                 callback.update_locals(locals())
-                keep_going = callback.on_step()
+                try:
+                    self._is_stepping = True
+                    keep_going = callback.on_step()
+                finally:
+                    self._is_stepping = False
 
             costs.append(read_costs(infos, constraints, self.num_timesteps))
             all_dones.append(dones.tolist())
@@ -279,6 +302,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             return False
 
         rollout_buffer.costs = raw_costs.astype(np.float32)
+        self._shape_rollout()
         values = self._compute_advantages(rollout_buffer, accounts.kinds, timeouts)
         n_steps += 1
         callback.update_locals(locals())
@@ -291,17 +315,19 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         """Enter steps in the episode accounts and in the log."""
         self.ledger, self._accounts = accounts.book(costs, dones), accounts
         self._episode_costs.extend(self.ledger.totals[dones])
-        for output in self.logger.output_formats:
-            # SB3's table cuts long names, and raises if two then look alike.
-            if isinstance(output, HumanOutputFormat):
-                output.max_length = max([output.max_length, *(len(key) + 24 for key in constraints)])
+        self._recent_costs = {}
+        make_room_in_log(self.logger, constraints)
         for index, (key, constraint) in enumerate(constraints.items()):
             self.total_costs[key] = self.total_costs.get(key, 0.0) + float(costs[..., index].sum())
             self.logger.record(log_name("rollout/total_cost", key), self.total_costs[key])
             self.logger.record(log_name("rollout/cost_limit", key), constraint.limit)
             recent = costs if constraint.kind == "average" else np.array(self._episode_costs)
             if recent.size:
-                self.logger.record(log_name("rollout/ep_cost_mean", key), float(recent[..., index].mean()))
+                self._recent_costs[key] = float(recent[..., index].mean())
+                self.logger.record(log_name("rollout/ep_cost_mean", key), self._recent_costs[key])
+
+    def _shape_rollout(self) -> None:
+        """A subclass may change the buffer's rewards or the ledger's signals here, after they have been logged."""
 
     @th.no_grad()
     def _compute_advantages(
@@ -322,6 +348,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         gammas = np.where(kinds == "discounted", self.gamma, self.cost_gamma)
         # An average changes only by what differs from it. Otherwise ending an episode early would look safe.
         signals = ledger.signals - (kinds == "average") * ledger.signals.mean(axis=(0, 1))
+        buffer.raw_rewards = buffer.rewards.copy()
         if timeouts:
             where = tuple(zip(*timeouts, strict=True))
             final_obs = stack_observations(list(timeouts.values()))
@@ -338,7 +365,15 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         return last_values
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "ledger", "_accounts", "_episode_costs", "_unconstrained"]
+        return [
+            *super()._excluded_save_params(),
+            "ledger",
+            "_accounts",
+            "_episode_costs",
+            "_recent_costs",
+            "_unconstrained",
+            "_is_stepping",
+        ]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()

@@ -24,6 +24,8 @@ WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 200
 FINAL_KL = 0.05
 #: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
 PRECISION, MIN_RELIABILITY = 0.25, 0.2
+#: The shares of signal in the return's gradient at which whitening starts, and at which it is full.
+WHITENING_SHARES = 0.05, 0.15
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,15 @@ def trace_lambdas(gae_lambda: float, tracker: CostTracker, limits: np.ndarray, u
     return np.maximum(1 - (1 - gae_lambda) / reliability(tracker, limits), 0) if use.short_traces else gae_lambda
 
 
+def whitening_strength(signal_share: SignalShare) -> float:
+    """
+    How far to whiten the observations, from 0 to 1.
+
+    Whitening stretches faint directions, and their noise with them. That pays only while the gradient has signal.
+    """
+    return float(np.interp(signal_share.of_return, WHITENING_SHARES, [0, 1]))
+
+
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
     """
     How far a step may turn against each cost.
@@ -145,7 +156,8 @@ def plan_step(
     max_kl *= reliability(tracker, limits).min(initial=1.0) if use.small_steps else 1.0
     radius = np.sqrt(2 * max_kl)
     sampled = directions.in_units(directions.slopes)
-    slopes = (directions.in_units(signal_share.true_slopes(directions)) if use.cross_fit else sampled)[1:]
+    fitted = directions.in_units(signal_share.true_slopes(directions))
+    slopes = (fitted if use.cross_fit else sampled)[1:]
     reach = radius * np.linalg.norm(slopes, axis=1)
 
     tracker.drift = use.drift * np.clip(tracker.drift, -MAX_DRIFT * reach, MAX_DRIFT * reach)

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_cpo.rollout.predicting import predict_quickly
 
 
 class MlpPolicy(ActorCriticPolicy):
@@ -28,6 +31,20 @@ class MlpPolicy(ActorCriticPolicy):
         if "optimizer_class" not in kwargs:
             kwargs.setdefault("optimizer_kwargs", {"eps": 1e-5, "fused": True})
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, but in NumPy where the network allows it."""
+        if self.training:
+            self.set_training_mode(False)
+        if (actions := predict_quickly(self, observation, deterministic)) is not None:
+            return actions, state
+        return super().predict(observation, state, episode_start, deterministic)
 
 
 class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):

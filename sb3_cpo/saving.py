@@ -1,6 +1,5 @@
 """SB3's saving and loading, without the ways in which they lose a file or mix up costs."""
 
-import inspect
 import io
 import os
 import warnings
@@ -15,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_cpo.files import write_atomically
 from sb3_cpo.interruptions import all_or_nothing, clone
-from sb3_cpo.settings import check_names, check_settings
+from sb3_cpo.settings import check_names, check_settings, parameters_of
 from sb3_cpo.state import ArrayState
 from sb3_cpo.zip_format import COSTS, Parameters, SavedModel, ZipPath, add_header, describe_costs, read_model
 
@@ -67,7 +66,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         """
         saved = read_model(path)
         cls._check_author(saved)
-        settings = inspect.signature(cls).parameters.keys() - {"policy", "kwargs", "_init_setup_model"}
+        settings = parameters_of(cls).keys() - {"policy", "kwargs", "_init_setup_model"}
         check_names("load()", kwargs, settings, also_allowed=saved.attributes)
         check_settings({"device": device})
 
@@ -125,7 +124,9 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         super().set_parameters(parameters, exact_match, device)
 
     def _is_per_cost(self, name: str) -> bool:
-        return name in ("cost_critic", "cost_optimizer") or isinstance(vars(self).get(name), ArrayState)
+        return name in ("cost_critic", "cost_optimizer", "cost_predictor") or isinstance(
+            vars(self).get(name), ArrayState
+        )
 
 
 def _prepare_path(path: Path) -> Path:

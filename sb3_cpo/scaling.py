@@ -8,6 +8,7 @@ So new statistics do not change what a network computes, but for the two cases i
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch as th
@@ -22,6 +23,10 @@ from sb3_cpo.structure import actor_layers, is_stock, observation_parts
 
 #: A feature whose spread grows by more than this factor in one update was only jitter before.
 MAX_GROWTH = 10
+#: Added to the correlation matrix before whitening, so that no direction is stretched more than tenfold.
+RIDGE = 0.01
+#: With more features than this, each is scaled by itself. Saved models depend on it.
+MAX_WHITENED = 512
 
 
 def compose(weight: th.Tensor, bias: th.Tensor, shift: th.Tensor, scale: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -39,18 +44,40 @@ def _snapshot(layer: nn.Linear) -> tuple[th.Tensor, th.Tensor]:
     return layer.weight.detach().clone(), layer.bias.detach().clone()
 
 
+@dataclass(frozen=True)
+class Units:
+    """
+    A change of units for some of the features: ``z = (x - mean) @ forward`` and ``x = mean + z @ back``.
+
+    A diagonal matrix is held as a vector.
+    """
+
+    columns: th.Tensor
+    mean: th.Tensor
+    forward: th.Tensor
+    back: th.Tensor
+
+
+def _times(rows: th.Tensor, matrix: th.Tensor) -> th.Tensor:
+    return rows * matrix if matrix.ndim == 1 else rows @ matrix
+
+
 @contextmanager
-def standard_inputs(layer: nn.Linear, mean: th.Tensor, std: th.Tensor) -> Iterator[None]:
-    """Make ``layer`` take ``(x - mean) / std`` for a while. If it is not trained, it comes back bit for bit."""
-    raw_weight, raw_bias = _snapshot(layer)
-    _assign(layer, *compose(raw_weight, raw_bias, mean, std))
-    start_weight, start_bias = _snapshot(layer)
+def standard_inputs(layer: nn.Linear, units: Units) -> Iterator[None]:
+    """Make ``layer`` take features in other units for a while. If it is not trained, it comes back bit for bit."""
+    columns, (raw_weight, raw_bias) = units.columns, _snapshot(layer)
+    weight = raw_weight.double().clone()
+    bias = raw_bias + weight[:, columns] @ units.mean
+    weight[:, columns] = _times(weight[:, columns], units.back.t())
+    start_weight, start_bias = weight.to(raw_weight), bias.to(raw_bias)
     try:
+        _assign(layer, start_weight, start_bias)
         yield
     finally:
         weight, bias = _snapshot(layer)
-        weight_change, bias_change = compose(weight - start_weight, bias - start_bias, -mean / std, 1 / std)
-        _assign(layer, raw_weight + weight_change, raw_bias + bias_change)
+        change = (weight - start_weight).double()
+        change[:, columns] = _times(change[:, columns], units.forward.t())
+        _assign(layer, raw_weight + change, raw_bias + (bias - start_bias) - change[:, columns] @ units.mean)
 
 
 @contextmanager
@@ -67,7 +94,7 @@ def standard_outputs(layer: nn.Linear, mean: th.Tensor, std: th.Tensor) -> Itera
 
 class ObservationScaler(nn.Module):
     """
-    The running mean and variance of the features of a stock policy that are raw ``Box`` observations.
+    The running mean and covariance of the features of a stock policy that are raw ``Box`` observations.
 
     :param policy: A new policy. One that runs the user's code on observations is left unscaled.
     """
@@ -75,15 +102,23 @@ class ObservationScaler(nn.Module):
     count: th.Tensor
     mean: th.Tensor
     var: th.Tensor
+    covariance: th.Tensor
     fingerprint: th.Tensor
+    indices: th.Tensor
 
     def __init__(self, policy: ActorCriticPolicy):
         super().__init__()
-        self.columns = _vector_columns(policy) if is_stock(policy) else {}
+        columns = _vector_columns(policy) if is_stock(policy) else {}
+        #: The number of features in each part of the observation that is scaled.
+        self.sizes = {key: len(span) for key, span in columns.items()}
+        indices = th.tensor([index for span in columns.values() for index in span], dtype=th.int64)
+        size = policy.features_dim if policy.features_dim <= MAX_WHITENED else 0
+        self.register_buffer("indices", indices, persistent=False)
         self.register_buffer("count", th.zeros((), dtype=th.float64))
         self.register_buffer("mean", th.zeros(policy.features_dim, dtype=th.float64))
         self.register_buffer("var", th.zeros(policy.features_dim, dtype=th.float64))
-        self.register_buffer("fingerprint", _fingerprint(actor_layers(policy)[0]) if self.columns else th.zeros(1))
+        self.register_buffer("covariance", th.zeros(size, size, dtype=th.float64))
+        self.register_buffer("fingerprint", _fingerprint(actor_layers(policy)[0]) if columns else th.zeros(1))
 
     @property
     def std(self) -> th.Tensor:
@@ -112,26 +147,51 @@ class ObservationScaler(nn.Module):
             _assign(layer, *compose(*_snapshot(layer), shift, scale))
 
     def _add(self, observations: PyTorchObs) -> None:
+        features, columns = self._gather(observations), self.indices
+        share = len(features) / (self.count + len(features))
+        mean = features.mean(dim=0)
+        centred, gap = features - mean, mean - self.mean[columns]
+        self.var[columns] += share * (centred.square().mean(dim=0) - self.var[columns] + (1 - share) * gap**2)
+        if len(self.covariance):
+            block, covariance = (columns[:, None], columns), centred.T @ centred / len(features)
+            self.covariance[block] += share * (covariance - self.covariance[block] + (1 - share) * th.outer(gap, gap))
+        self.mean[columns] += share * gap
+        self.count += len(features)
+
+    def _gather(self, observations: PyTorchObs) -> th.Tensor:
+        """The scaled features, side by side."""
         parts = _by_key(observations)
-        size = len(next(iter(parts.values())))
-        share = size / (self.count + size)
-        for key, columns in self.columns.items():
-            var, mean = th.var_mean(parts[key].reshape(size, -1).double(), dim=0, correction=0)
-            gap = mean - self.mean[columns]
-            self.var[columns] += share * (var - self.var[columns] + (1 - share) * gap**2)
-            self.mean[columns] += share * gap
-        self.count += size
+        return th.cat([parts[key].reshape(len(parts[key]), -1) for key in self.sizes], dim=1).double()
+
+    def units(self, whitening: float) -> Units:
+        """
+        Standard units, with correlations taken out.
+
+        What matters can hide in a small difference of features, as distance does in a lidar's rays. Gradients are
+        slow to find it unless it is stretched.
+
+        :param whitening: How far to go, from 0 (not at all) to 1.
+        """
+        std = self.std[self.indices]
+        if not (whitening and len(self.covariance)):
+            return Units(self.indices, self.mean[self.indices], 1 / std, std)
+        values, axes = th.linalg.eigh(self.covariance[self.indices][:, self.indices] / th.outer(std, std))
+        spreads = ((values.clamp(min=0) + RIDGE) / (1 + RIDGE)) ** (whitening / 2)
+        forward, back = (axes / spreads) @ axes.T, (axes * spreads) @ axes.T
+        return Units(self.indices, self.mean[self.indices], forward / std[:, None], back * std)
 
     @contextmanager
-    def standardized(self, observations: PyTorchObs, first_layers: Sequence[nn.Linear]) -> Iterator[PyTorchObs]:
+    def standardized(
+        self, observations: PyTorchObs, first_layers: Sequence[nn.Linear], whitening: float
+    ) -> Iterator[PyTorchObs]:
         """Yield the observations in standard units, while ``first_layers`` take them in those units."""
-        parts, std = _by_key(observations), self.std
-        for key, columns in self.columns.items():
-            flat = parts[key].reshape(len(parts[key]), -1)
-            parts[key] = ((flat.double() - self.mean[columns]) / std[columns]).float().reshape(parts[key].shape)
+        parts, units = _by_key(observations), self.units(whitening)
+        features = _times(self._gather(observations) - units.mean, units.forward).float()
+        for key, part in zip(self.sizes, features.split(list(self.sizes.values()), dim=1), strict=True):
+            parts[key] = part.reshape(parts[key].shape)
         with ExitStack() as stack:
             for layer in first_layers:
-                stack.enter_context(standard_inputs(layer, self.mean, std))
+                stack.enter_context(standard_inputs(layer, units))
             yield parts.get(None, parts)
 
 
@@ -143,13 +203,13 @@ def _fingerprint(layer: nn.Module) -> th.Tensor:
     return next(layer.parameters()).detach()[0].clone()
 
 
-def _vector_columns(policy: ActorCriticPolicy) -> dict[str | None, slice]:
+def _vector_columns(policy: ActorCriticPolicy) -> dict[str | None, range]:
     """Where each ``Box`` that is not an image lies among a stock policy's features."""
     columns, start = {}, 0
     for key, space in observation_parts(policy.observation_space).items():
         extractor = policy.features_extractor.extractors[key] if key else None  # type: ignore[index]
         size = extractor.features_dim if isinstance(extractor, NatureCNN) else get_flattened_obs_dim(space)
         if isinstance(space, spaces.Box) and not isinstance(extractor, NatureCNN) and not is_image_space(space):
-            columns[key] = slice(start, start + size)
+            columns[key] = range(start, start + size)
         start += size
     return columns

@@ -64,14 +64,17 @@ _RULES: Rules = {
         lambda value: _is_whole(value, 1),
         [
             "batch_size",
-            "cg_max_steps",
             "line_search_max_iter",
             "n_critic_updates",
             "sub_sampling_factor",
+            "shaping_horizon",
             "stats_window_size",
         ],
     ),
-    "a whole number of at least 1, or None": (lambda value: value is None or _is_whole(value, 1), ["n_steps"]),
+    "a whole number of at least 1, or None": (
+        lambda value: value is None or _is_whole(value, 1),
+        ["n_steps", "cg_max_steps"],
+    ),
     "a whole number of steps, or -1 for once per rollout": (lambda value: _is_whole(value, -1), ["sde_sample_freq"]),
     "a whole number from 0 to 2**32 - 1, or None": (
         lambda value: value is None or (_is_whole(value, 0) and value < 2**32),
@@ -85,7 +88,11 @@ _RULES: Rules = {
     ),
     "a number between 0 and 1": (lambda value: _is_number(value) and 0 < value < 1, ["line_search_shrinking_factor"]),
     "a positive number": (lambda value: _is_number(value) and value > 0, ["target_kl"]),
-    "a number of at least 0": (lambda value: _is_number(value) and value >= 0, ["cg_damping"]),
+    "a number of at least 0": (lambda value: _is_number(value) and value >= 0, ["cg_damping", "shaping_weight"]),
+    "a number of at least 0, or a dict of them by cost": (
+        lambda value: all(_is_number(x) and x >= 0 for x in (value.values() if isinstance(value, dict) else [value])),
+        ["penalty"],
+    ),
     "a number of at least 0, or a function from the progress remaining to one": (_is_rate, ["learning_rate"]),
     "True or False": (_is_switch, ["hold_limit", "use_sde", "normalize_advantage"]),
     "a dict, or None": (
@@ -146,6 +153,19 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     _apply(_RULES, {_public(name): value for name, value in settings.items()})
     if settings.get("n_steps") == settings.get("n_envs") == 1:
         raise ValueError("A rollout needs at least 2 steps, but n_steps and the number of environments are both 1.")
+    if settings.get("shaping_weight") and settings["shaping_horizon"] > (settings["n_steps"] or math.inf):
+        raise ValueError(
+            f"shaping_horizon must be at most n_steps, {settings['n_steps']}, not {settings['shaping_horizon']}."
+        )
+
+
+def parameters_of(algorithm: type) -> dict[str, inspect.Parameter]:
+    """A constructor's parameters, with those that it passes on to one of ours as ``**kwargs``."""
+    parameters = dict(inspect.signature(algorithm).parameters)
+    if "kwargs" in parameters and algorithm.__mro__[1].__module__.startswith("sb3_cpo."):
+        del parameters["kwargs"]
+        return parameters_of(algorithm.__mro__[1]) | parameters
+    return parameters
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

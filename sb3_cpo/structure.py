@@ -1,5 +1,7 @@
 """What can be known about a policy from how it is built."""
 
+from typing import Any
+
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import (
@@ -9,6 +11,7 @@ from stable_baselines3.common.distributions import (
     MultiCategoricalDistribution,
 )
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
@@ -69,16 +72,21 @@ def is_stock_mlp(policy: ActorCriticPolicy) -> bool:
     )
 
 
+def flat_features(policy: ActorCriticPolicy, observations: PyTorchObs) -> th.Tensor:
+    """What a stock MLP's networks take: its extractors have no parameters, so one serves for all."""
+    return policy.pi_features_extractor(preprocess_obs(observations, policy.observation_space, policy.normalize_images))
+
+
 def observation_parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
     """The parts of an observation in the order of their features. The key is ``None`` outside a ``Dict``."""
     return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
 
 
-def take(observations: PyTorchObs, indices: th.Tensor | slice) -> PyTorchObs:
-    """Index a batch of observations, whether or not they are a dict."""
-    if isinstance(observations, dict):
-        return {key: part[indices] for key, part in observations.items()}
-    return observations[indices]
+def take(batch: Any, indices: th.Tensor) -> Any:
+    """Some rows of a tensor, or of each in a dict."""
+    if isinstance(batch, dict):
+        return {key: take(part, indices) for key, part in batch.items()}
+    return batch.index_select(0, indices.to(batch.device))
 
 
 def find_actor_parameters(
@@ -86,6 +94,6 @@ def find_actor_parameters(
 ) -> list[nn.Parameter]:
     """The trainable parameters that the action distribution depends on, found from the autograd graph."""
     trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    log_prob = policy.get_distribution(take(observations, slice(2))).log_prob(actions[:2])
+    log_prob = policy.get_distribution(take(observations, th.arange(2))).log_prob(actions[:2])
     gradients = th.autograd.grad(log_prob.sum(), trainable, allow_unused=True)
     return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]

@@ -32,13 +32,17 @@ def describe_costs(kinds: Mapping[str, str]) -> dict[str, th.Tensor]:
     return {f"{kind} {key}": th.tensor(float(column)) for column, (key, kind) in enumerate(kinds.items())}
 
 
-def _name_the_costs(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+def _from_format_0(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+    """Name the costs, add an unused cost predictor, and take the observation's features as uncorrelated so far."""
     parameters[COSTS] = describe_costs(attributes["_kinds"])
+    parameters["cost_predictor"] = {}
+    scaler = parameters["observation_scaler"]
+    scaler["covariance"] = th.diag(scaler["var"] if len(scaler["var"]) <= 512 else scaler["var"][:0])
 
 
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as
 #: JSON and the parameters. An attribute that a zip lacks gets the constructor's default without a migration.
-MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_name_the_costs]
+MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0]
 FORMAT_VERSION = len(MIGRATIONS)
 
 

@@ -84,8 +84,10 @@ def test_natural_gradients_agree_with_a_direct_solve(scale):
 @pytest.mark.parametrize("cg_steps", [1, 3, 30])
 def test_coordinates_are_exact_however_rough_the_solve(cg_steps):
     root, halves = th.randn(30, 30), th.randn(2, 4, 30) * th.tensor([1e-9, 1e9, 1.0, 0.0])[:, None]
-    matrix = root @ root.T / 30
-    directions = find_directions(halves, lambda v: 2 * v, lambda v: v @ matrix, 0.1, cg_steps)
+    matrix, rough = root @ root.T / 30, root[:, :10] @ root[:, :10].T / 10
+    directions = find_directions(
+        halves, lambda g: natural_gradients(g, lambda v: v @ rough, 0.1, cg_steps), lambda v: v @ matrix, 0.1
+    )
     step = np.array([0.3, -0.2, 0.5])
     change = directions.to_parameters(step)
     assert change @ (matrix + 0.1 * th.eye(30)) @ change == pytest.approx(step @ step, rel=1e-4)
@@ -96,7 +98,7 @@ def test_cross_fitted_slopes_are_the_true_ones():
     truth, share, errors = th.randn(2, 400), SignalShare(2), []
     truth[1] += 0.5 * truth[0]
     for _ in range(40):
-        directions = find_directions(truth + 3 * th.randn(2, 2, 400), th.clone, th.clone, 0.1, 3)
+        directions = find_directions(truth + 3 * th.randn(2, 2, 400), lambda g: g / 1.1, th.clone, 0.1)
         true = (truth @ directions.vectors.T).numpy() / directions.lengths[:, None]
         errors.append([share.true_slopes(directions) - true, directions.slopes - true])
     fitted, sampled = np.abs(errors).mean(axis=0)

@@ -63,6 +63,12 @@ class LifeTable(ArrayState):
     def has_seen_an_end(self) -> bool:
         return bool(self.rows[:, 0].any())
 
+    @property
+    def lengths_vary(self) -> bool:
+        """Whether some episodes have ended at an age at which others went on."""
+        ends, steps = self.rows[:, :2].T
+        return bool(((ends > 0) & (ends < steps)).any())
+
     def measure(self, ledger: Ledger, is_average: np.ndarray) -> Measurement:
         """Add a rollout to the table and estimate the cost of the policy that made it."""
         # The oldest steps share a row, so that episodes that never end do not grow the table for ever.

@@ -93,6 +93,7 @@ class TabularEnv(gym.Env):
         self._keys = [DEFAULT_KEY] if n_costs == 1 else [f"{DEFAULT_KEY}_{index}" for index in range(n_costs)]
         limits = [{"limit": limit, "kind": "discounted"} for limit in cmdp.limits.tolist()]
         self.metadata = {"render_modes": [], "cost_limit": dict(zip(self._keys, limits, strict=True)) or None}
+        self.metadata["gamma"] = cmdp.gamma
         self._matrix = sparse.csr_array(cmdp.matrix)
         rows, next_states = self._matrix.nonzero()
         self._is_end = np.count_nonzero(cmdp.signals, axis=(0, 2)) == 0

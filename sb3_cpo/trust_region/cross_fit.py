@@ -37,6 +37,11 @@ class SignalShare(ArrayState):
         self.total = np.zeros((size, size))
         self.weight = np.zeros(())
 
+    @property
+    def of_return(self) -> float:
+        """The share in the return's own slope; 0 before any update."""
+        return float(self.total[0, 0] / self.weight) if self.weight else 0.0
+
     def true_slopes(self, directions: Directions) -> np.ndarray:
         """Add this update's share to the average, and return ``directions.slopes`` without their noise."""
         values, axes = significant_eigenpairs(directions.slopes)

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.utils import conjugate_gradient_solver
 
 from sb3_cpo.trust_region.fisher import FisherProduct
 
 #: Eigenvalues below this share of the largest are single-precision rounding.
 RANK_TOLERANCE = 1e-5
-#: The solver starts from noise of size 1e-4, which has to be negligible beside the right-hand side.
-SOLVER_SCALE = 1e6
+#: The solver's default number of steps.
+PRECONDITIONED_STEPS, PLAIN_STEPS = 2, 10
 
 
 @dataclass(frozen=True)
@@ -48,35 +47,44 @@ def significant_eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[kept], vectors[:, kept]
 
 
-def natural_gradients(gradients: th.Tensor, fisher: FisherProduct, damping: float, max_steps: int) -> th.Tensor:
+def natural_gradients(
+    gradients: th.Tensor,
+    fisher: FisherProduct,
+    damping: float,
+    max_steps: int | None,
+    preconditioner: FisherProduct | None = None,
+) -> th.Tensor:
     """
-    Solve ``(F + damping) x = gradient`` for each row, as one block-diagonal system.
+    Solve ``(F + damping) x = gradient`` for each row by conjugate gradients, as one block-diagonal system.
 
     The rows then share each pass over the batch. They also all get the same linear map however early the solver
-    stops, so that sums and differences of solutions are solutions.
+    stops, so that sums and differences of solutions are solutions. No number leaves the device.
     """
+    solution, direction, residual = th.zeros_like(gradients), th.zeros_like(gradients), gradients
+    size = least = gradients.new_zeros(())
+    for step in range(max_steps or (PRECONDITIONED_STEPS if preconditioner else PLAIN_STEPS)):
+        guess = preconditioner(residual) if preconditioner else residual
+        size, last_size = (residual * guess).sum(), size
+        # Stand still at the precision of float32: beyond it the solver would divide rounding by rounding.
+        least = least if step else 1e-12 * size
+        direction = guess + th.where(last_size > least, size / last_size, 0) * direction
+        product = fisher(direction) + damping * direction
+        curvature = (direction * product).sum()
+        length = th.where((size > least) & (curvature > 0), size / curvature, 0)
+        solution, residual = solution + length * direction, residual - length * product
+    return solution
 
-    def product(flat: th.Tensor) -> th.Tensor:
-        return fisher(flat.view_as(gradients)).flatten() + damping * flat
 
-    # Stop at the precision of float32: beyond it the solver divides rounding by rounding.
-    right = SOLVER_SCALE * gradients.flatten()
-    solution = conjugate_gradient_solver(product, right, max_steps, residual_tol=1e-12 * float(right @ right))
-    return solution.view_as(gradients) / SOLVER_SCALE
-
-
-def find_directions(
-    halves: th.Tensor, rough_fisher: FisherProduct, fisher: FisherProduct, damping: float, max_steps: int
-) -> Directions:
+def find_directions(halves: th.Tensor, solve: FisherProduct, fisher: FisherProduct, damping: float) -> Directions:
     """
     :param halves: The gradients on two halves of the rollout, of shape ``(2, 1 + n_costs, n_parameters)``.
-    :param rough_fisher: The Fisher product for the solver, which may use a part of the rollout.
-    :param fisher: The one that measures the directions, which keeps the step right when the solver is not.
+    :param solve: An approximate product with ``(F + damping)^-1``.
+    :param fisher: The product with ``F``. It measures the directions, which keeps the step right when they are rough.
     """
     sizes = halves.double().norm(dim=(0, 2))
     first, second = (halves / th.where(sizes > 0, sizes, 1.0)[:, None]).float()
     gradients = th.cat([first + second, first - second]) / 2
-    solutions = natural_gradients(gradients, rough_fisher, damping, max_steps) * gradients.any(dim=1, keepdim=True)
+    solutions = solve(gradients)
     products = (gradients.double() @ solutions.double().T).cpu().numpy()
 
     n = len(sizes)

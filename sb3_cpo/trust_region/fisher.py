@@ -1,24 +1,28 @@
 """Products with the Fisher matrix, the Hessian of the mean KL. Each takes and returns ``(n_vectors, n_parameters)``."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_cpo.structure import actor_layers, is_stock_mlp
+from sb3_cpo.perceptron import Pass
+from sb3_cpo.structure import actor_layers, flat_features, is_stock_mlp
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
 
 FisherProduct = Callable[[th.Tensor], th.Tensor]
 
+#: The Fisher information of a Gaussian's ``log_std``, the only parameter outside a stock MLP's layers.
+LOG_STD_FISHER = 2.0
+#: The widest layer that is preconditioned, and the least damping, which keeps the preconditioner finite.
+MAX_FACTOR_SIZE, MIN_DAMPING = 1024, 1e-4
+
 
 def make_fisher_product(
     policy: ActorCriticPolicy, parameters: Sequence[nn.Parameter], observations: PyTorchObs
-) -> FisherProduct:
+) -> "MlpFisher | AutogradFisher":
     """The fastest Fisher product for this policy, on these observations."""
     return (MlpFisher if is_stock_mlp(policy) else AutogradFisher)(policy, parameters, observations)
 
@@ -42,6 +46,9 @@ class AutogradFisher:
     def __call__(self, vectors: th.Tensor) -> th.Tensor:
         return th.stack([flat_gradient(self.kl_gradient @ vector, self.parameters) for vector in vectors])
 
+    def preconditioner(self, damping: float) -> None:
+        """None is known for an arbitrary network."""
+
 
 class MlpFisher:
     """
@@ -53,39 +60,60 @@ class MlpFisher:
     @th.no_grad()
     def __init__(self, policy: ActorCriticPolicy, parameters: Sequence[nn.Parameter], observations: PyTorchObs):
         self.parameters = parameters
-        layers: list[Any] = actor_layers(policy)
-        self.linears = layers[::2]
-        features = preprocess_obs(observations, policy.observation_space, policy.normalize_images)
-        self.inputs, self.slopes = [policy.pi_features_extractor(features)], []
-        for linear, activation in zip(self.linears, layers[1::2], strict=False):
-            hidden = activation(linear(self.inputs[-1]))
-            self.inputs.append(hidden)
-            self.slopes.append((1 - hidden**2 if isinstance(activation, nn.Tanh) else hidden.sign())[:, None])
-        self.output_fisher = _output_fisher(policy, self.linears[-1](self.inputs[-1])[:, None])
+        self.batch = Pass(actor_layers(policy), flat_features(policy, observations))
+        self.output_fisher = _output_fisher(policy, self.batch.outputs[:, None])
+
+    def _split(self, vectors: th.Tensor) -> dict[nn.Parameter, th.Tensor]:
+        return dict(zip(self.parameters, vectors.split([p.numel() for p in self.parameters], dim=1), strict=True))
 
     @th.no_grad()
     def __call__(self, vectors: th.Tensor) -> th.Tensor:
-        n_vectors, n_samples = len(vectors), len(self.inputs[0])
-        parts = dict(zip(self.parameters, vectors.split([p.numel() for p in self.parameters], dim=1), strict=True))
+        parts = self._split(vectors)
+        products = dict(self.batch.pull(self.output_fisher(self.batch.push(parts)) / len(self.batch.outputs)))
+        return th.cat([products[p] if p in products else LOG_STD_FISHER * part for p, part in parts.items()], dim=1)
 
-        # Forward: how each layer's output moves along each vector, of shape (n_samples, n_vectors, width).
-        change = th.empty(0)
-        for depth, (linear, inputs) in enumerate(zip(self.linears, self.inputs, strict=True)):
-            weights = parts[linear.weight].reshape(-1, linear.in_features)
-            direct = th.addmm(parts[linear.bias].flatten(), inputs, weights.T).view(-1, linear.out_features)
-            if depth > 0:
-                direct.addmm_(change.mul_(self.slopes[depth - 1]).view(-1, linear.in_features), linear.weight.T)
-            change = direct.view(n_samples, n_vectors, -1)
+    @th.no_grad()
+    def preconditioner(self, damping: float) -> FisherProduct | None:
+        """
+        An approximate inverse of ``F + damping``, unless a layer is too wide for that to pay.
 
-        # What no layer overwrites below is a Gaussian's log_std, whose Fisher information is 2.
-        products = {parameter: 2 * part for parameter, part in parts.items()}
-        change = self.output_fisher(change) / n_samples
-        for depth, linear in reversed(list(enumerate(self.linears))):
-            products[linear.weight] = (change.view(n_samples, -1).T @ self.inputs[depth]).view(n_vectors, -1)
-            products[linear.bias] = change.sum(dim=0)
+        Each layer's block of ``F`` is taken as the Kronecker product of its inputs' second moments and of the Fisher
+        matrix of its outputs (Martens and Grosse, 2015), which is passed back as a mean (Botev et al., 2017).
+        """
+        batch, n_samples = self.batch, len(self.batch.outputs)
+        if max(max(linear.weight.shape) for linear in batch.linears) > MAX_FACTOR_SIZE:
+            return None
+        outputs = self.output_fisher(th.eye(batch.outputs.shape[1]).to(batch.outputs)[None]).mean(dim=0)
+        blocks = []
+        for depth, linear in reversed(list(enumerate(batch.linears))):
+            inputs = nn.functional.pad(batch.inputs[depth], (0, 1), value=1.0)
+            (left_values, left), (right_values, right) = (
+                _eigenpairs(outputs),
+                _eigenpairs(inputs.T @ inputs / n_samples),
+            )
+            values = th.outer(left_values, right_values)
+            blocks.append((linear, left, right, values + max(damping, MIN_DAMPING)))
             if depth > 0:
-                change = (change @ linear.weight).mul_(self.slopes[depth - 1])
-        return th.cat(list(products.values()), dim=1)
+                slopes = batch.slopes[depth - 1]
+                outputs = (linear.weight.T @ outputs @ linear.weight) * (slopes.T @ slopes / n_samples)
+
+        def solve(vectors: th.Tensor) -> th.Tensor:
+            parts = self._split(vectors)
+            solved = {}
+            for linear, left, right, values in blocks:
+                block = th.cat([parts[linear.weight].view(-1, *linear.weight.shape), parts[linear.bias][..., None]], 2)
+                block = left @ (left.T @ block @ right / values) @ right.T
+                solved.update({linear.weight: block[..., :-1].flatten(1), linear.bias: block[..., -1]})
+            return th.cat([solved.get(p, part / (LOG_STD_FISHER + damping)) for p, part in parts.items()], dim=1)
+
+        return solve
+
+
+def _eigenpairs(matrix: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """Those of a positive semi-definite matrix. The small shift keeps rows of zeros from stalling the solver."""
+    shift = 1e-7 * matrix.diagonal().max() * th.eye(len(matrix)).to(matrix)
+    values, vectors = th.linalg.eigh(matrix + shift)
+    return values.clamp(min=0), vectors
 
 
 def _output_fisher(policy: ActorCriticPolicy, outputs: th.Tensor) -> Callable[[th.Tensor], th.Tensor]:

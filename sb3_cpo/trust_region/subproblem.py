@@ -12,6 +12,8 @@ from scipy.optimize import brentq, nnls
 
 #: Lengths below this share of the radius count as zero.
 TOLERANCE = 1e-7
+#: A recovery step that ends this far inside the unit ball was stopped by a conflict between limits.
+CONFLICT = 1e-3
 
 
 class StepKind(IntEnum):
@@ -23,7 +25,7 @@ class StepKind(IntEnum):
     FREE = 1
     #: The best step along the constraints that bind.
     CONSTRAINED = 2
-    #: No step in the trust region is feasible, so this one only lowers the violations.
+    #: No step in the trust region is feasible, so this one lowers the violations.
     RECOVERY = 3
 
 
@@ -55,11 +57,12 @@ def solve_subproblem(g: np.ndarray, B: np.ndarray, c: np.ndarray, radius: float)
     kept = (norms > 0) & (c > -radius * norms)
     normals, offsets = B[kept] / norms[kept, None], c[kept] / (radius * norms[kept])
     multipliers = np.zeros(len(c))
-    if _distance(normals, offsets) > 1:
-        return Solution(radius * _recovery_step(normals, offsets), multipliers, StepKind.RECOVERY)
-
     gain = np.linalg.norm(g)
-    step, pressures = _best_step(g / gain if gain > 0 else g, normals, offsets)
+    ascent = g / gain if gain > 0 else g
+    if _distance(normals, offsets) > 1:
+        return Solution(radius * _recovery_step(ascent, normals, offsets), multipliers, StepKind.RECOVERY)
+
+    step, pressures = _best_step(ascent, normals, offsets)
     multipliers[kept] = pressures * gain / norms[kept]
     kind = StepKind.CONSTRAINED if pressures.any() else StepKind.FREE if step.any() else StepKind.NONE
     return Solution(radius * step, multipliers, kind)
@@ -103,14 +106,26 @@ def _best_step(g: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> tuple
     return step, multipliers / np.exp(log_reach)
 
 
-def _recovery_step(normals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Lower every violation by the same share, the largest that keeps the other constraints satisfied."""
+def _recovery_step(g: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """
+    Lower every violation by the same share, the largest that keeps the other constraints satisfied.
 
-    def demands(progress: float) -> np.ndarray:
-        return np.where(offsets > 0, progress * offsets / offsets.max(), offsets)
-
-    reached, missed = 0.0, min(offsets.max(), 1.0)
-    while missed - reached > TOLERANCE:
-        middle = (reached + missed) / 2
-        reached, missed = (middle, missed) if _distance(normals, demands(middle)) <= 1 else (reached, middle)
-    return _project(np.zeros(normals.shape[1]), normals, demands(reached))[0]
+    Limits in conflict stop that short of the sphere. They are then held where they got to, while the other
+    violations go on, and what is left of the step goes to the return.
+    """
+    origin, rising = np.zeros(normals.shape[1]), offsets > 0
+    demands = np.minimum(offsets, 0)
+    while rising.any():
+        remaining = rising * (offsets - demands)
+        # No plane can move by more than the ball's diameter.
+        reached, missed = 0.0, min(1.0, 2 / max(remaining.max(), TOLERANCE))
+        while (missed - reached) * remaining.max() > TOLERANCE:
+            middle = (reached + missed) / 2
+            is_possible = _distance(normals, demands + middle * remaining) <= 1
+            reached, missed = (middle, missed) if is_possible else (reached, middle)
+        step = _project(origin, normals, demands + reached * remaining)[0]
+        if np.linalg.norm(step) > 1 - CONFLICT:
+            return step
+        blocked = rising & (_project(origin, normals, demands + (missed + CONFLICT) * remaining)[1] > CONFLICT)
+        demands, rising = demands + reached * remaining, rising & ~blocked & blocked.any()
+    return _best_step(g, normals, demands - 3 * TOLERANCE)[0]
