@@ -8,7 +8,7 @@ from gymnasium import spaces
 class Boiler(gym.Env):
     """The reward is the action. Each step has ``heat`` of the first cost, and an episode's last two steps crash."""
 
-    def __init__(self, heat=1.0, cost_limit=None, observations=None, fail_at=None, render_mode=None):
+    def __init__(self, heat=1.0, cost_limit=None, observations=None, fail_at=None):
         self.observation_space = observations or spaces.Box(0, 100, (2,))
         self.action_space = spaces.Box(-1, 1, (1,))
         self.metadata = {"render_modes": [], **({"cost_limit": cost_limit} if cost_limit else {})}

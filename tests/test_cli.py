@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import imageio.v2 as imageio
 import matplotlib.image
 import numpy as np
 import pandas as pd
@@ -17,7 +16,6 @@ import pytest
 import yaml
 
 from sb3_cpo import CPO
-from sb3_cpo.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 ENVIRON = {
@@ -188,8 +186,3 @@ def test_own_launch_script(tmp_path):
     subprocess.run([sys.executable, "-c", LAUNCH_SCRIPT, *flags.split()], cwd=tmp_path, env=ENVIRON, check=True)
     folder = tmp_path / "logs/cpo/sb3_cpo-PointCircle-v0_1"
     assert np.load(folder / "evaluations.npz")["cost_limit"].tolist() == [10]
-
-    assert main(["enjoy", str(folder), "-n", "5", "--video", str(tmp_path / "clip.mp4")]) == 0
-    frames = imageio.mimread(tmp_path / "clip.mp4")
-    assert len(frames) == 6
-    assert frames[0][-16:].std() > 20  # The caption

@@ -3,33 +3,40 @@
 import json
 import math
 import os
+import re
 import shlex
 import signal
 import sys
 from pathlib import Path
 
 import gymnasium as gym
+import imageio.v2 as imageio
 import numpy as np
 import optuna
 import pandas as pd
 import pytest
 import torch as th
 from gymnasium.envs.registration import EnvSpec
+from rl_zoo3.gym_patches import PatchedTimeLimit
+from sb3_contrib import ARS
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_cpo import CPO, Constraint
-from sb3_cpo.cli import extras
+from sb3_cpo.cli import export, extras
 from sb3_cpo.cli.hyperparams import PACKAGED, find_entry, read_entries
 from sb3_cpo.cli.limits import override_limits, read_limits
 from sb3_cpo.cli.loading import make_env
-from sb3_cpo.cli.main import main
+from sb3_cpo.cli.main import main, parse_arguments
 from sb3_cpo.cli.plot import find_logs, plot_logs, read_log
 from sb3_cpo.cli.runs import find_model
 from sb3_cpo.cli.summary import Result, plot_results
 from sb3_cpo.constraints import parse_cost_limit
 from tests import cli_envs
 from tests.helpers import flat
+
+# Importing the zoo replaces Gymnasium's wrapper, and the other test files share this process.
+gym.wrappers.TimeLimit = gym.wrappers.common.TimeLimit = PatchedTimeLimit.__base__
 
 TINY = "-n 32 --eval-freq -1 --seed 0 -params n_envs:2 n_steps:16"
 RUN = "logs/cpo/DeclaredBoiler-v0_1"
@@ -137,6 +144,7 @@ def test_files_as_people_type_them(command):
         ("16", "16.5", "n_steps must be a whole number"),
         ("n_envs: 2", "n_envs: 0", "n_envs must be at least 1"),
         ("n_envs: 2", "seed: 2", "Set it with --seed"),
+        ("n_envs: 2", "policy: mlppolicy", "policy must be one of ['MlpPolicy'"),
         ("n_envs: 2", "gamma: 2", "gamma must be"),
         ("n_envs: 2", "n_steps: 8", "n_steps is given twice"),
         ("false", "flase", "hold_limit must be true or false"),
@@ -280,6 +288,50 @@ def test_sigterm_saves(command):
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
+def test_ars_stops_too_and_its_evaluations_log_costs(command):
+    callback = f"\"callback:'{__name__}.Terminate'\""
+    command(f"train --algo ars --env DeclaredBoiler-v0 -n 1000 --eval-freq 32 -params {callback}", status=143)
+    assert pd.read_csv("logs/ars/DeclaredBoiler-v0_1/progress.csv")["eval/mean_cost/heat"].dropna().tolist() == [4]
+    assert ARS.load("logs/ars/DeclaredBoiler-v0_1/DeclaredBoiler-v0.zip").num_timesteps == 41
+
+
+def test_progress_bar_shows_the_costs(command):
+    assert "heat 4, within 5" in command(f"train --env DeclaredBoiler-v0 {TINY} -P --verbose 0")
+
+
+def test_enjoy_an_environment_that_cannot_render(command):
+    command(f"train --env DeclaredBoiler-v0 --cost-limit heat=2:average {TINY} --save-freq 16")
+    output = command(f"enjoy {RUN} -n 4 --load-checkpoint 16")
+    assert "rl_model_16_steps.zip" in output and "Episode heat: 1 (average limit 2)" in output
+    assert "needs 'rgb_array'" in command(f"enjoy {RUN} --video clip.mp4", status=2)
+
+
+def test_video(command):
+    command(f"train --env sb3_cpo/PointGather-v0 {TINY}")
+    command("enjoy logs/cpo/sb3_cpo-PointGather-v0_1 -n 5 --video clips/gather.mp4")
+    frames = imageio.mimread("clips/gather.mp4")
+    assert len(frames) == 6
+    assert frames[0][-16:].std() > 20  # The caption
+
+
+def test_export_includes_normalization_and_is_checked(command, monkeypatch):
+    command(f"train --env DeclaredBoiler-v0 {TINY} normalize:True")
+    command(f"export {RUN} -o policy.onnx")
+    written = Path("policy.onnx").read_bytes()
+
+    command(f"train --env DeclaredBoiler-v0 {TINY}")
+    monkeypatch.setattr(export, "export_onnx", lambda model, path, *args: path.write_bytes(written))
+    assert "Nothing was written" in command(f"export {RUN[:-1]}2 -o other.onnx", status=2)
+    assert not Path("other.onnx").exists()
+
+
+def test_runs_that_start_together_get_their_own_folders(command, monkeypatch):
+    command(f"train --env DeclaredBoiler-v0 {TINY}")
+    monkeypatch.setattr("rl_zoo3.exp_manager.get_latest_run_id", lambda *args: 0)  # As before the first made its own
+    command(f"train --env DeclaredBoiler-v0 {TINY} --seed 1")
+    assert (load(1).seed, load(2).seed) == (0, 1)
+
+
 class Tempting(cli_envs.Boiler):
     """Each trial's environments earn more than the last one's, and every second trial's are too hot."""
 
@@ -329,12 +381,12 @@ def test_tuning_leaves_the_gamma_of_a_discounted_limit(command):
 def test_sweep_skips_only_what_is_finished(command):
     sweep = "sweep --env DeclaredBoiler-v0 -conf settings.yml --n-jobs 1 --episodes 4 -n 16"
     Path("settings.yml").write_text("default: {n_steps: 16}")
-    assert "of which 0 are finished" in command(f"{sweep} --seeds 0")
-    assert "of which 1 are finished" in command(f"{sweep} --seeds 0 1")
+    assert "0 finished, 1 to do" in command(f"{sweep} --seeds 0")
+    assert "1 finished, 1 to do" in command(f"{sweep} --seeds 0 1")
     assert len(list(Path().rglob("*.zip"))) == 2
 
     Path("settings.yml").write_text("default: {n_steps: 16, env_kwargs: {heat: 2}}")
-    assert "of which 0 are finished" in command(f"{sweep} --seeds 0")
+    assert "0 finished, 1 to do" in command(f"{sweep} --seeds 0")
     assert pd.read_csv("logs/sweep/results.csv")["mean_cost/heat"].tolist() == [8]
 
 
@@ -353,9 +405,30 @@ def test_plot_bands_seeds_and_compares_settings(command):
     np.testing.assert_allclose(returns.lines[0].get_xydata(), np.c_[[32, 64], np.mean(seeds, axis=0)])
     assert set(returns.collections[0].get_paths()[0].vertices[:, 1]) == set(np.ravel(seeds))
     assert [line.get_ydata()[0] for line in heat.lines] == [4, 5, 4, 9]
+    assert [line.get_ydata()[0] for line in crash.lines] == [1, 1, 1]  # One line for the limit that they share
     assert crash.get_ylabel() == "crash, probability"
     labels = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
     assert labels == ["cpo, heat limit 5 (2 runs)", "cpo, heat limit 9", "limit"]
+
+
+def test_plot_of_episodes_that_never_end(command):
+    Path("progress.csv").write_text("time/total_timesteps,rollout/ep_cost_mean,rollout/cost_limit\n8,3,inf\n16,2,inf\n")
+    returns, costs = plot_logs([read_log(Path("progress.csv"))]).axes
+    assert [line.get_xydata().tolist() for line in [*returns.lines, *costs.lines]] == [[], [[8, 3], [16, 2]]]
+    command("plot . -o curves.svg")
+
+
+def test_the_manual(command):
+    """Its commands parse, and its environment trains with its hyperparameter file."""
+    page = (Path(__file__).parent.parent / "docs/command.md").read_text("utf-8")
+    lines = re.findall(r"^sb3-cpo ([^#>\n]*)", page, re.MULTILINE)
+    assert len({parse_arguments(shlex.split(line)).command for line in lines}) == 7
+    for name, language in [("kart.py", "py"), ("kart.yml", "yaml")]:
+        Path(name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    command(f"{next(line for line in lines if '--gym-packages kart' in line)} {TINY}")
+    command(f"train --env Kart-v0 -conf kart.yml {TINY}")
+    expected = {"heat": Constraint(40), "crash": Constraint(0.05, "probability")}
+    assert load(1, "Kart-v0").constraints == load(2, "Kart-v0").constraints == expected
 
 
 def test_names_in_pictures_stay_text(tmp_path):

@@ -39,6 +39,7 @@ class StopOnSignalCallback(BaseCallback):
         super().__init__()
         #: The number of the signal, once one has come.
         self.signal: int | None = None
+        self._has_refused = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -56,4 +57,7 @@ class StopOnSignalCallback(BaseCallback):
         self.signal = number
 
     def _on_step(self) -> bool:
-        return self.signal is None
+        if self._has_refused:
+            raise KeyboardInterrupt  # ARS goes on whatever a callback returns.
+        self._has_refused = self.signal is not None
+        return not self._has_refused

@@ -1,9 +1,11 @@
 """``sb3-cpo enjoy``: the zoo's script, with costs shown, and video."""
 
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import rl_zoo3.enjoy
 from huggingface_sb3 import EnvironmentName
@@ -15,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_cpo.cli.extras import require
 from sb3_cpo.cli.limits import ONLY_LOGGED
 from sb3_cpo.cli.loading import load_model, register_env
-from sb3_cpo.cli.runs import find_model
+from sb3_cpo.cli.runs import Run, find_model
 from sb3_cpo.cli.zoo import register_zoo, run_script
 from sb3_cpo.constraints import Constraint, parse_cost_limit
 from sb3_cpo.costs import declared_cost_limit, read_costs
@@ -67,13 +69,15 @@ def main(args: Namespace) -> int:
     if args.zoo_help:
         register_zoo()
         run_script(rl_zoo3.enjoy.enjoy, ["--help"])
+    if args.video:
+        require("video")
     has_run = args.zoo_flags and not args.zoo_flags[0].startswith("-")
     run, model_path = find_model(Path(args.zoo_flags.pop(0)) if has_run else _latest_run(args), args.load_best)
     register_env(run)
     model = load_model(run, model_path)
     flags = ["--algo", run.algo, "--env", run.env_id, *args.zoo_flags]
     flags += [] if "--deterministic" in flags else ["--stochastic"]  # The limits bind the policy that samples.
-    flags += ["--no-render"] if args.video else []
+    flags += [] if "--no-render" in flags or _opens_a_window(run, args.video) else ["--no-render"]
 
     def find_zip(exp_id: int, folder: str, algo: str, env_name: str, *choice: Any) -> tuple[str, str, str]:
         nonlocal model_path
@@ -95,10 +99,18 @@ def main(args: Namespace) -> int:
 
         return VecVideo(shown, args.video, lambda: shown.describe(shown.running[0]))
 
-    if args.video:
-        require("video")
     run_script(rl_zoo3.enjoy.enjoy, flags, get_model_path=find_zip, create_test_env=make_env)
     return 0
+
+
+def _opens_a_window(run: Run, video: Path | None) -> bool:
+    with closing(gym.make(run.env_id, **run.env_kwargs)) as env:
+        modes = env.metadata.get("render_modes") or ()
+    if video and "rgb_array" not in modes:
+        raise ValueError(f"A video needs 'rgb_array' in metadata['render_modes'], which {run.env_id} lacks.")
+    if not modes:
+        print(f"{run.env_id} has no render_modes, so there is nothing to watch but its figures.")
+    return bool(modes) and not video
 
 
 def _latest_run(args: Namespace) -> Path:

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, get_args
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 from sb3_cpo.cli.typed import read_yaml, unquote_numbers
 
 PACKAGED = str(Path(__file__).with_name("hyperparams.yml"))
@@ -63,7 +65,7 @@ def find_entry(entries: Mapping[str, Any], env_id: str) -> str | None:
     return env_id if env_id in entries else next((name for name in entries if fnmatchcase(env_id, name)), None)
 
 
-def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type) -> dict[str, Any]:
+def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type[BaseAlgorithm]) -> dict[str, Any]:
     """Refuse unknown keys, and give each value the type of its parameter."""
     parameters = inspect.signature(algorithm).parameters
     types = {name: parameter.annotation for name, parameter in parameters.items()} | _ZOO_KEYS
@@ -79,7 +81,14 @@ def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type) -> dict[s
     for key in ("n_timesteps", "n_envs"):
         if checked.get(key, 1) < 1:
             raise ValueError(f"{key} must be at least 1, not {checked[key]}.")
+    if "policy" in checked:
+        _check_policy(checked["policy"], list(algorithm.policy_aliases))
     return checked
+
+
+def _check_policy(policy: Any, aliases: list[str]) -> None:
+    if policy not in aliases and "." not in str(policy).strip("."):
+        raise ValueError(f"policy must be one of {aliases}, or a class as in my_module.MyPolicy, not {policy!r}.")
 
 
 def _convert(key: str, value: Any, annotation: Any) -> Any:

@@ -70,9 +70,9 @@ def find_logs(folders: Iterable[Path]) -> list[Path]:
 
 
 def read_log(path: Path) -> Log | None:
-    """Read a run's log, or any other that SB3's CSV logger wrote. ``None`` if no episode has ended."""
+    """Read a run's log, or any other that SB3's CSV logger wrote. ``None`` if it has no return or cost yet."""
     table = pd.read_csv(path) if path.stat().st_size else pd.DataFrame()
-    if RETURN not in table or STEPS not in table:
+    if STEPS not in table or not any(name.startswith((RETURN, COST)) for name in table):
         return None
     table = table.groupby(STEPS).last()
     if (run := Run.find(path.parent)) is None:
@@ -81,7 +81,7 @@ def read_log(path: Path) -> Log | None:
     constraints = parse_cost_limit(run.config["cost_limit"]) if "cost_limit" in run.config else {}
     settings = {"algo": run.algo} | {f"{key} limit": describe_limit(limit) for key, limit in constraints.items()}
     settings |= {key: str(value) for key, value in {**config, "env_kwargs": run.env_kwargs}.items()}
-    settings["from"] = Path(run.args["trained_agent"]).parent.name
+    settings["from"] = "/".join(Path(run.args["trained_agent"]).parts[-3:-1])
     return Log(run.env_id, settings, {key: _UNITS[limit.kind] for key, limit in constraints.items()}, table)
 
 
@@ -105,18 +105,13 @@ def plot_logs(logs: Sequence[Log]) -> Figure:
     costs = {task: {key: suffix for log in tasks[task] for key, suffix in log.costs.items()} for task in tasks}
     figure, rows = make_grid({task: 1 + len(costs[task]) for task in tasks})
     for task, (return_axes, *cost_axes) in rows.items():
-        handles = {}
-        for index, (label, seeds) in enumerate(group_logs(tasks[task]).items()):
-            style = series_style(index)
-            handles[label + (f" ({len(seeds)} runs)" if len(seeds) > 1 else "")] = _band(
-                return_axes, seeds, RETURN, style
-            )
-            for axes, suffix in zip(cost_axes, costs[task].values(), strict=True):
-                _band(axes, seeds, COST + suffix, style)
-                limits = align(seeds, LIMIT + suffix).replace(np.inf, np.nan).mean(axis=1)
-                axes.plot(limits, **{**style, **LIMIT_STYLE})
+        groups, handles = group_logs(tasks[task]), {}
+        for index, (label, seeds) in enumerate(groups.items()):
+            count = f" ({len(seeds)} runs)" if len(seeds) > 1 else ""
+            handles[label + count] = _band(return_axes, seeds, RETURN, series_style(index))
         return_axes.set_ylabel("return")
-        for axes, key in zip(cost_axes, costs[task], strict=True):
+        for axes, (key, suffix) in zip(cost_axes, costs[task].items(), strict=True):
+            _plot_cost(axes, list(groups.values()), suffix)
             units = sorted({log.units[key] for log in tasks[task] if key in log.units})
             axes.set_ylabel(", ".join([key, *units]), parse_math=False)
         for axes in rows[task]:
@@ -124,6 +119,18 @@ def plot_logs(logs: Sequence[Log]) -> Figure:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         add_legend(return_axes, handles, has_limits=bool(cost_axes))
     return figure
+
+
+def _plot_cost(axes: Axes, groups: Sequence[Sequence[Log]], suffix: str) -> None:
+    """Draw each group's cost. A limit that all share is grey, and others have their group's colour."""
+    limits = [align(seeds, LIMIT + suffix).replace(np.inf, np.nan).median(axis=1) for seeds in groups]
+    is_shared = pd.concat(limits).nunique() <= 1
+    for index, seeds in enumerate(groups):
+        _band(axes, seeds, COST + suffix, series_style(index))
+        if not is_shared:
+            axes.plot(limits[index], color=series_style(index)["color"], **LIMIT_STYLE)
+    if is_shared and (limit := pd.concat(limits).dropna()).size:
+        axes.axhline(limit.iloc[0], color="gray", **LIMIT_STYLE)
 
 
 def align(seeds: Sequence[Log], column: str) -> pd.DataFrame:

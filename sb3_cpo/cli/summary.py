@@ -36,8 +36,9 @@ class Result:
 
     @property
     def label(self) -> str:
-        """The limits, one to a line."""
-        lines = [limit if key == DEFAULT_KEY else f"{key}={limit}" for key, limit in self.cost_limit.items()]
+        """The limits and their kinds, one to a line."""
+        limits = {key: limit.replace(":", "\n") for key, limit in self.cost_limit.items()}
+        lines = [limit if key == DEFAULT_KEY else f"{key}={limit}" for key, limit in limits.items()]
         return "\n".join(lines) or "none"
 
 
@@ -49,7 +50,7 @@ def _group(results: Iterable[Result], by: Callable[[Result], Any]) -> dict[Any, 
 
 
 def _spread(values: Sequence[float]) -> str:
-    return f"{np.mean(values):.4g}" + (f" +/- {np.std(values, ddof=1):.2g}" if len(values) > 1 else "")
+    return f"{np.mean(values):.4g}" + (f" ({np.std(values, ddof=1):.2g})" if len(values) > 1 else "")
 
 
 def print_table(results: Sequence[Result]) -> None:
@@ -57,7 +58,7 @@ def print_table(results: Sequence[Result]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for task, runs in _group(results, lambda result: result.env_id).items():
         keys = list(runs[0].mean_costs)
-        table = Table(title=task, caption="mean +/- standard deviation over seeds", min_width=44)
+        table = Table(title=task, caption="mean (standard deviation) over seeds", min_width=44)
         for name in ["algo", "limit", "return", *keys, "feasible"]:
             table.add_column(name, overflow="fold")
         for (algo, label), seeds in _group(runs, lambda result: (result.algo, result.label)).items():
@@ -111,6 +112,7 @@ def _place_limits(runs: Sequence[Result], row: Sequence[Axes]) -> dict[str, floa
         axes.set_xlabel(f"limit on {varying.columns[0]}" if is_scale else "limit", parse_math=False)
         if not is_scale:
             axes.set_xticks(range(len(labels)), labels, parse_math=False)
+            axes.set_xlim(-0.5, len(labels) - 0.5)
     return varying.iloc[:, 0].to_dict() if is_scale else {label: index for index, label in enumerate(labels)}
 
 

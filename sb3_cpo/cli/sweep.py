@@ -88,7 +88,7 @@ def main(args: Namespace) -> int:
         run_experiment(args, [])
     jobs = plan_jobs(args)
     pending = [job for job in jobs if job.result() is None]
-    print(f"{len(jobs)} runs in {args.log_folder}, of which {len(jobs) - len(pending)} are finished.", flush=True)
+    print(f"Runs in {args.log_folder}: {len(jobs) - len(pending)} finished, {len(pending)} to do.", flush=True)
     for job in pending:
         job.log_folder.mkdir(parents=True, exist_ok=True)
     if pending:

@@ -27,8 +27,6 @@ class VecVideo(VecEnvWrapper):
         metadata = venv.get_attr("metadata", 0)[0]
         if path.suffix not in (".mp4", ".gif"):
             raise ValueError(f"--video must be an .mp4 or .gif file, not {path}.")
-        if "rgb_array" not in metadata.get("render_modes", ()):
-            raise ValueError("A video needs an environment with 'rgb_array' in metadata['render_modes'].")
         fps = metadata.get("render_fps", 30)
         timing = {"duration": 1000 / fps, "loop": 0} if path.suffix == ".gif" else {"fps": fps}
         path.parent.mkdir(parents=True, exist_ok=True)
