@@ -37,7 +37,7 @@ class CostWrapper(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """
 
     def __init__(self, env: gym.Env, cost: CostSource | Mapping[str, CostSource] | None = None):
-        if not hasattr(env, "unwrapped") or hasattr(env, "num_envs"):
+        if not hasattr(env, "unwrapped") or isinstance(env, VecEnv | gym.vector.VectorEnv):
             raise TypeError(
                 f"CostWrapper wraps one environment, not {env!r}. For several, use "
                 "make_vec_env(env_id, wrapper_class=CostWrapper, wrapper_kwargs={'cost': ...})."
