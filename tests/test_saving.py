@@ -101,8 +101,9 @@ def test_the_newest_fixture_has_what_a_model_saves_now(tmp_path):
 
 
 def test_a_zip_names_only_public_classes_and_no_code(tmp_path):
-    small({"cost": Constraint(0.5, "probability")}, tensorboard_log=tmp_path).learn(32).save(tmp_path / "model")
-    for path in [tmp_path / "model.zip", *FOLDER.glob("format_*.zip")]:
+    small({"cost": Constraint(0.5, "probability")}).learn(32).save(tmp_path / "model")
+    CPO.load(tmp_path / "model", tensorboard_log=tmp_path).save(tmp_path / "with_path")
+    for path in [*tmp_path.iterdir(), *FOLDER.glob("format_*.zip")]:
         text = pickled_text(path)
         ours = {pair for pair in pairwise(text) if pair[0].startswith("sb3_cpo")}
         assert ours == {("sb3_cpo.policies", "MlpPolicy"), ("sb3_cpo.buffers", "CostRolloutBuffer")}
