@@ -52,6 +52,6 @@ sb3_cpo.CPO("MlpPolicy", task, n_steps=512).learn(2048).save("model")
 print(sb3_cpo.evaluate_constraints(sb3_cpo.CPO.load("model"), task, n_eval_episodes=5))
 END
 
-pip install -q --no-compile pytest
+pip install -q --no-compile pytest rich tensorboard tqdm
 mv source/tests .
-python -m pytest -q ${TESTS:-tests/test_saving.py tests/test_settings.py}
+python -m pytest -q ${TESTS:-tests/test_pretrained.py tests/test_saving.py tests/test_sb3.py tests/test_settings.py}
