@@ -219,11 +219,11 @@ def test_no_step_is_taken_on_a_rollout_from_before_a_large_rescaling():
 
 
 def test_a_feature_that_wakes_up_does_not_saturate_the_networks():
-    inner = Scripted()
-    env = gym.wrappers.TransformObservation(
-        inner, lambda obs: obs * np.float32([1e-4 if inner.steps <= 128 else 1, 1, 1, 1, 1]), VECTOR
-    )
-    model = CPO("MlpPolicy", env, 3, n_steps=64, seed=0).learn(192)
+    class WakesUp(gym.ObservationWrapper):
+        def observation(self, obs):
+            return obs * np.float32([1e-4 if self.env.steps <= 128 else 1, 1, 1, 1, 1])
+
+    model = CPO("MlpPolicy", WakesUp(Scripted()), 3, n_steps=64, seed=0).learn(192)
     for layer in (model.policy.mlp_extractor.policy_net[0], model.cost_critic.layers[0]):
         assert layer.weight.norm(dim=0).max() < 3
 
