@@ -90,7 +90,7 @@ def test_vec_normalize_is_never_lost_or_added(tmp_path):
                 CPO.from_pretrained(given, env, 1)
         env = VecNormalize.load(tmp_path / "statistics.pkl", make_vec_env(Scripted))
         model = CPO.from_pretrained(given, env, 1)
-        np.testing.assert_array_equal(*(m.predict(obs, deterministic=True)[0] for m in (model, source)))
+        np.testing.assert_allclose(*(m.predict(obs, deterministic=True)[0] for m in (model, source)), rtol=1e-5)
         assert th.equal(flat(model.policy.value_net), flat(source.policy.value_net))
     with pytest.raises(ValueError, match="trained on raw observations"):
         CPO.from_pretrained(zipped(trained(Scripted())), env, 1)

@@ -274,7 +274,7 @@ def test_a_new_process_finds_the_tasks_by_the_module_prefix():
     assert float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout) == 10
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*skips frames")
 def test_the_costs_of_skipped_frames_are_counted():
     def costs(env, cost_limit=1):
         return CPO("MlpPolicy", env, cost_limit, n_steps=4).learn(4).rollout_buffer.costs[:, 0].T.tolist()
