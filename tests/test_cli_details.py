@@ -32,6 +32,7 @@ from sb3_cpo.cli.plot import find_logs, plot_logs, read_log
 from sb3_cpo.cli.runs import find_model
 from sb3_cpo.cli.summary import Result, plot_results
 from sb3_cpo.constraints import parse_cost_limit
+from sb3_cpo.penalty_trpo import PenaltyTRPO
 from tests import cli_envs
 from tests.helpers import flat
 
@@ -259,6 +260,14 @@ def test_other_algorithms_log_costs_and_can_be_made_safe(command):
     np.testing.assert_allclose(model.predict(obs, deterministic=True)[0], expected, atol=1e-4)
     assert (model.constraints["heat"].limit, model.total_costs["heat"]) == (7, 2 * 32)
     assert "pass --algo cpo" in command(f"train --algo ppo -i {RUN}", status=2)
+
+
+def test_penalty_trpo_has_the_parameters_of_cpo(command):
+    train = f"train --algo penalty_trpo --env DeclaredBoiler-v0 {TINY}"
+    command(f"{train} penalty:2 batch_size:1e1")
+    model = PenaltyTRPO.load("logs/penalty_trpo/DeclaredBoiler-v0_1/DeclaredBoiler-v0.zip")
+    assert (model.penalty, model.batch_size, model.constraints["heat"].limit) == (2, 10, 5)
+    assert "Did you mean 'target_kl'?" in command(f"{train} targetkl:0.1", status=2)
 
 
 def test_the_best_model_keeps_its_own_normalization(command):

@@ -67,13 +67,11 @@ def find_entry(entries: Mapping[str, Any], env_id: str) -> str | None:
 
 def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type[BaseAlgorithm]) -> dict[str, Any]:
     """Refuse unknown keys, and give each value the type of its parameter."""
-    parameters = inspect.signature(algorithm).parameters
-    types = {name: parameter.annotation for name, parameter in parameters.items()} | _ZOO_KEYS
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    types = _parameter_types(algorithm) | _ZOO_KEYS
     for key in hyperparams:
         if key in _FLAGS:
             raise ValueError(f"{key} is not a hyperparameter. Set it with {_FLAGS[key]}.")
-        if key not in types and not takes_any:
+        if key not in types:
             nearest = difflib.get_close_matches(str(key), types, n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {sorted(types.keys() - _FLAGS.keys())}."
             raise ValueError(f"{algorithm.__name__} has no hyperparameter {key!r}. {hint}")
@@ -84,6 +82,13 @@ def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type[BaseAlgori
     if "policy" in checked:
         _check_policy(checked["policy"], list(algorithm.policy_aliases))
     return checked
+
+
+def _parameter_types(algorithm: type) -> dict[str, Any]:
+    """The constructor's annotations, with those of the base class that gets its ``**kwargs``."""
+    parameters = inspect.signature(algorithm).parameters.values()
+    named = {item.name: item.annotation for item in parameters if item.kind is not item.VAR_KEYWORD}
+    return named if len(named) == len(parameters) else _parameter_types(algorithm.__mro__[1]) | named
 
 
 def _check_policy(policy: Any, aliases: list[str]) -> None:

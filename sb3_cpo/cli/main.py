@@ -103,7 +103,7 @@ def _add_packages(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_task(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--algo", default="cpo", help="cpo (default), or one of the zoo's, such as ppo")
+    parser.add_argument("--algo", default="cpo", help="cpo (default), penalty_trpo, or one of the zoo's, such as ppo")
     parser.add_argument("--env", metavar="ID", help="the environment, such as sb3_cpo/PointCircle-v0")
     parser.add_argument("--cost-limit", nargs="+", action="extend", default=[], metavar="LIMIT", help=_LIMITS)
     _add_packages(parser)

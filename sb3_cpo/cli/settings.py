@@ -132,7 +132,7 @@ class SettingsManager(ExperimentManager):
         if self.constraints:
             if first_step:
                 read_costs([first_step.info], self.constraints, step=1)
-            effect = "" if self.is_ours else f" ({self.algo} does not train under them)"
+            effect = "" if self.algo == "cpo" else f" ({self.algo} does not train under them)"
             print(f"Limits: {describe_limits(self.constraints)}{effect}")
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:

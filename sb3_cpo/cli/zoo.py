@@ -8,10 +8,12 @@ from unittest.mock import patch
 from sb3_cpo.cli.extras import require
 from sb3_cpo.cpo import CPO
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
+from sb3_cpo.penalty_trpo import PenaltyTRPO
 
 #: Our algorithms, by their names in the zoo. They share the packaged settings and the search space.
 ALGORITHMS: dict[str, type[CostOnPolicyAlgorithm]] = {
     "cpo": CPO,
+    "penalty_trpo": PenaltyTRPO,
 }
 
 
