@@ -12,6 +12,7 @@ _MODULES = {
     "ConstraintReport": "report",
     "CostEvalCallback": "callbacks",
     "CostLogCallback": "callbacks",
+    "CostOnPolicyAlgorithm": "on_policy",
     "CostWrapper": "wrappers",
     "PenaltyTRPO": "penalty_trpo",
     "SumCosts": "wrappers",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from sb3_cpo.cpo import CPO as CPO
     from sb3_cpo.evaluation import evaluate_constraints as evaluate_constraints
     from sb3_cpo.export import export_onnx as export_onnx
+    from sb3_cpo.on_policy import CostOnPolicyAlgorithm as CostOnPolicyAlgorithm
     from sb3_cpo.penalty_trpo import PenaltyTRPO as PenaltyTRPO
     from sb3_cpo.report import ConstraintReport as ConstraintReport
     from sb3_cpo.report import rank_report as rank_report

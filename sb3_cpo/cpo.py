@@ -19,7 +19,7 @@ from sb3_cpo.constraints import CostLimit
 from sb3_cpo.costs import log_name
 from sb3_cpo.critics import fit_critic, is_flat
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
-from sb3_cpo.planning import Plan, Safeguards, plan_step, trace_lambdas, whitening_strength
+from sb3_cpo.planning import Plan, Safeguards, clarity, effective_damping, plan_step, trace_lambdas
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, describe_endless
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
@@ -56,7 +56,7 @@ class CPO(CostOnPolicyAlgorithm):
         It shapes the estimate of a cost's slope, not what is limited
     :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
         whose solver is preconditioned, and 10 otherwise
-    :param cg_damping: Damping added to the Fisher matrix
+    :param cg_damping: Damping added to the Fisher matrix. It is up to 5 times more while gradients are mostly noise
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
     :param n_critic_updates: Number of passes over the rollout for the critics
@@ -100,7 +100,7 @@ class CPO(CostOnPolicyAlgorithm):
         gamma: float = 0.99,
         cost_gamma: float = 0.99,
         cg_max_steps: int | None = None,
-        cg_damping: float = 0.2,
+        cg_damping: float = 0.05,
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
@@ -227,7 +227,7 @@ class CPO(CostOnPolicyAlgorithm):
             layers.append(self.cost_predictor.network.layers[0])
             are_new.append(not self.cost_predictor.is_fitted)
         scaler.update(observations, layers, are_new)
-        with scaler.standardized(observations, layers, whitening_strength(self.signal_share)) as standardized:
+        with scaler.standardized(observations, layers, clarity(self.signal_share)) as standardized:
             yield standardized
 
     def _measure_costs(self) -> Measurement:
@@ -269,16 +269,17 @@ class CPO(CostOnPolicyAlgorithm):
         n_samples = len(surrogate.actions)
         halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
         subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
+        damping = effective_damping(self.cg_damping, self.signal_share, self.safeguards)
         rough = make_fisher_product(self.policy, surrogate.parameters, subset)
         solve = partial(
             natural_gradients,
             fisher=rough,
-            damping=self.cg_damping,
+            damping=damping,
             max_steps=self.cg_max_steps,
-            preconditioner=rough.preconditioner(self.cg_damping),
+            preconditioner=rough.preconditioner(damping),
         )
         fisher = make_fisher_product(self.policy, surrogate.parameters, surrogate.observations)
-        return find_directions(halves, solve, fisher, self.cg_damping)
+        return find_directions(halves, solve, fisher, damping)
 
     def _plan_step(self, directions: Directions, measurement: Measurement) -> Plan:
         """Solve the subproblem in the span of the directions."""
@@ -371,7 +372,7 @@ class CPO(CostOnPolicyAlgorithm):
     def _warn_if_over_a_limit(self) -> None:
         """Both the logged mean, which lags, and the estimate, which is noisy, have to be over."""
         for key, limit, estimate in zip(self._kinds, self._limits, self.cost_tracker.level, strict=True):
-            cost = self._recent_costs.get(key, estimate)
+            cost = self.recent_costs.get(key, estimate)
             if min(cost, estimate) > limit and not self.life_table.is_empty:
                 warnings.warn(
                     f"Training ended over the limit on {key!r}: the cost is {cost:.4g}, which is {cost - limit:.3g} "

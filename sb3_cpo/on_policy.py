@@ -47,7 +47,8 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
     """
     An ``OnPolicyAlgorithm`` that collects costs beside rewards.
 
-    Subclasses implement ``train``, which is made ``all_or_nothing`` for them.
+    Subclasses implement ``train``, which is made ``all_or_nothing`` for them. It also goes in front of another
+    on-policy algorithm, as in ``class Mine(CostOnPolicyAlgorithm, PPO)``.
 
     :param cost_limit: See ``CPO``.
     :param cost_gamma: The cost critic's discount.
@@ -65,8 +66,8 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
 
     def __init__(
         self,
-        cost_limit: CostLimit | None,
-        cost_gamma: float,
+        cost_limit: CostLimit | None = None,
+        cost_gamma: float = 0.99,
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
@@ -81,8 +82,8 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         self.cost_gamma = cost_gamma
         #: Each cost's raw sum over every step of training.
         self.total_costs: dict[str, float] = {}
-        # What was last logged as each cost's mean.
-        self._recent_costs: dict[str, float] = {}
+        #: Each cost's mean over the latest episodes, as last logged. A key is missing until an episode has ended.
+        self.recent_costs: dict[str, float] = {}
         self._kinds = {}
         self._is_stepping = False
         self._unconstrained = False
@@ -315,7 +316,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         """Enter steps in the episode accounts and in the log."""
         self.ledger, self._accounts = accounts.book(costs, dones), accounts
         self._episode_costs.extend(self.ledger.totals[dones])
-        self._recent_costs = {}
+        self.recent_costs = {}
         make_room_in_log(self.logger, constraints)
         for index, (key, constraint) in enumerate(constraints.items()):
             self.total_costs[key] = self.total_costs.get(key, 0.0) + float(costs[..., index].sum())
@@ -323,8 +324,8 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             self.logger.record(log_name("rollout/cost_limit", key), constraint.limit)
             recent = costs if constraint.kind == "average" else np.array(self._episode_costs)
             if recent.size:
-                self._recent_costs[key] = float(recent[..., index].mean())
-                self.logger.record(log_name("rollout/ep_cost_mean", key), self._recent_costs[key])
+                self.recent_costs[key] = float(recent[..., index].mean())
+                self.logger.record(log_name("rollout/ep_cost_mean", key), self.recent_costs[key])
 
     def _shape_rollout(self) -> None:
         """A subclass may change the buffer's rewards or the ledger's signals here, after they have been logged."""
@@ -370,7 +371,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             "ledger",
             "_accounts",
             "_episode_costs",
-            "_recent_costs",
+            "recent_costs",
             "_unconstrained",
             "_is_stepping",
         ]

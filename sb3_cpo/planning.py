@@ -12,6 +12,8 @@ from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 
 #: The margin under the limit, in standard errors of the predicted cost.
 MARGIN = 1.5
+#: The least cost that a step aims for at the start of ``learn``, in standard errors of one rollout's estimate.
+RESOLUTION = 0.25
 #: The share of the gap to the target that a step closes when the cost is known exactly.
 PACE = 0.6
 #: The most of a step's reach that goes to drift.
@@ -19,13 +21,15 @@ MAX_DRIFT = 0.8
 #: The most that a step turns against a cost, in radians. It then has 97% of pure recovery's effect on the cost.
 MAX_ANGLE = 1.33
 #: For a cost that is poorly measured, that angle starts lower by up to this share, for this many updates.
-WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 200
+WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 120
 #: The trust region at the end of ``learn``, as a share of ``target_kl``.
 FINAL_KL = 0.05
 #: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
-PRECISION, MIN_RELIABILITY = 0.25, 0.2
-#: The shares of signal in the return's gradient at which whitening starts, and at which it is full.
-WHITENING_SHARES = 0.05, 0.15
+PRECISION, MIN_RELIABILITY = 0.3, 0.2
+#: Gradients count as noise up to the first of these shares of signal, and as clear from the second.
+CLEAR_SHARES = 0.05, 0.15
+#: The factors on the damping and on the trust region for gradients that count as noise.
+MAX_EXTRA_DAMPING, MIN_STEP_SHARE = 5, 0.3
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Safeguards:
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
     :param shrinking: Shrink the trust region toward the end of training.
-    :param small_steps: Shrink the trust region while a rollout says little about a cost.
+    :param small_steps: Shrink the trust region, and damp more, while a rollout says little.
     :param short_traces: Lean on the cost critic while a rollout says little about a cost.
     """
 
@@ -98,13 +102,23 @@ def trace_lambdas(gae_lambda: float, tracker: CostTracker, limits: np.ndarray, u
     return np.maximum(1 - (1 - gae_lambda) / reliability(tracker, limits), 0) if use.short_traces else gae_lambda
 
 
-def whitening_strength(signal_share: SignalShare) -> float:
+def clarity(signal_share: SignalShare) -> float:
     """
-    How far to whiten the observations, from 0 to 1.
+    How far the gradients stand out from their noise, from 0 to 1.
 
-    Whitening stretches faint directions, and their noise with them. That pays only while the gradient has signal.
+    Whitening and light damping both stretch faint directions, and their noise with them. That pays only at 1.
     """
-    return float(np.interp(signal_share.of_return, WHITENING_SHARES, [0, 1]))
+    return float(np.interp(signal_share.leading, CLEAR_SHARES, [0, 1]))
+
+
+def effective_damping(cg_damping: float, signal_share: SignalShare, use: Safeguards) -> float:
+    """The damping, which is raised while the gradients are mostly noise."""
+    return cg_damping * MAX_EXTRA_DAMPING ** (use.small_steps * (1 - clarity(signal_share)))
+
+
+def step_share(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
+    """The share of the trust region to use. A long step along noise loses more to curvature than it gains."""
+    return reliability(tracker, limits).min(initial=np.clip(signal_share.leading / CLEAR_SHARES[1], MIN_STEP_SHARE, 1))
 
 
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
@@ -152,19 +166,21 @@ def plan_step(
 
     :param progress: The share of this call to ``learn`` that is done.
     """
-    max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
-    max_kl *= reliability(tracker, limits).min(initial=1.0) if use.small_steps else 1.0
-    radius = np.sqrt(2 * max_kl)
     sampled = directions.in_units(directions.slopes)
     fitted = directions.in_units(signal_share.true_slopes(directions))
     slopes = (fitted if use.cross_fit else sampled)[1:]
+    max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
+    max_kl *= step_share(tracker, limits, signal_share) if use.small_steps else 1.0
+    radius = np.sqrt(2 * max_kl)
     reach = radius * np.linalg.norm(slopes, axis=1)
 
     tracker.drift = use.drift * np.clip(tracker.drift, -MAX_DRIFT * reach, MAX_DRIFT * reach)
     costs = tracker.level if use.tracking else measurement.value
     # A cost that is never negative cannot be kept much under a limit near zero.
     margins = use.margin * np.minimum(MARGIN * tracker.error, np.maximum(abs(limits), measurement.credit) / 2)
-    gaps = costs + margins - limits
+    # Nor can it be told from zero below its noise. To chase it further would only keep the reward from being learnt.
+    floors = use.margin * RESOLUTION * (1 - progress) * np.sqrt(tracker.noise)
+    gaps = costs - np.maximum(limits - margins, np.where((limits >= 0) & (measurement.credit == 0), floors, -np.inf))
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
     if use.pacing:

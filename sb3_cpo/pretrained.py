@@ -48,8 +48,7 @@ def start_from(
     model = algorithm(env=vec_env, **{**inherited, **settings, **_policy_settings(old, settings)})
     model.policy.load_state_dict(weights)
     if scaler := getattr(model, "observation_scaler", None):
-        # With the source's seed, a first layer that has learnt nothing would pass for a new one, and be rescaled.
-        scaler.fingerprint += 1
+        scaler.keep_weights()
     with th.no_grad():
         for parameter in model.policy.value_net.parameters():
             parameter.mul_(_change_of_reward_units(old.get("_vec_normalize_env"), normalizer))

@@ -130,6 +130,10 @@ class ObservationScaler(nn.Module):
         """Whether the actor's first layer still has its random first weights, unlike one that was pretrained."""
         return th.equal(_fingerprint(layer), self.fingerprint) and not self.count
 
+    def keep_weights(self) -> None:
+        """Never take the first layer for a new one, even if it was pretrained from the same seed and has not moved."""
+        self.fingerprint += 1
+
     def update(self, observations: PyTorchObs, layers: Sequence[nn.Linear], are_new: Sequence[bool]) -> None:
         """
         Add a batch to the statistics, and rescale the weights that were meant for inputs of another size.

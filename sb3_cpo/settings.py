@@ -150,7 +150,10 @@ def _public(attribute: str) -> str:
 
 def check_settings(settings: Mapping[str, Any]) -> None:
     """Refuse settings that training could not use. ``settings`` may lack some names, and may have others."""
-    _apply(_RULES, {_public(name): value for name, value in settings.items()})
+    settings = {_public(name): value for name, value in settings.items()}
+    if "clip_range" in settings and settings.get("target_kl") is None:
+        settings.pop("target_kl", None)  # PPO's may be left out.
+    _apply(_RULES, settings)
     if settings.get("n_steps") == settings.get("n_envs") == 1:
         raise ValueError("A rollout needs at least 2 steps, but n_steps and the number of environments are both 1.")
     if settings.get("shaping_weight") and settings["shaping_horizon"] > (settings["n_steps"] or math.inf):

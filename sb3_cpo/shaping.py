@@ -11,8 +11,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from sb3_cpo.critics import CostCritic
 from sb3_cpo.structure import take
 
-_PARTS = "network", "optimizer"
-
 
 def cost_ahead(costs: np.ndarray, dones: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
     """
@@ -40,7 +38,7 @@ class CostPredictor:
 
     def __init__(self, make_network: Callable[[], tuple[CostCritic, th.optim.Optimizer]]):
         self._make_network = make_network
-        self._parts: tuple[Any, Any] | None = None
+        self._parts: tuple[CostCritic, th.optim.Optimizer] | None = None
 
     @property
     def network(self) -> CostCritic:
@@ -75,9 +73,14 @@ class CostPredictor:
                 optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in zip(_PARTS, self._parts or (), strict=False)}
+        if self._parts is None:
+            return {}
+        network, optimizer = self._parts
+        return {"network": network.state_dict(), "optimizer": optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         self._parts = self._make_network() if state else None
-        for name, part in zip(_PARTS, self._parts or (), strict=False):
-            part.load_state_dict(state[name])
+        if self._parts:
+            network, optimizer = self._parts
+            network.load_state_dict(state["network"], strict)
+            optimizer.load_state_dict(state["optimizer"])

@@ -1,5 +1,9 @@
+import os
+
 import pytest
 import torch as th
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reports its use by default.
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,11 @@ def step_env(env: VecEnv, actions: np.ndarray, step: int) -> VecEnvStepReturn:
     """``env.step``, checked before anything can act on its result."""
     try:
         obs, rewards, dones, infos = env.step(actions)
+    except EOFError as error:
+        raise EOFError(
+            "An environment's process has died; its own error is printed above. "
+            "If that is about unpacking six values, apply CostWrapper before any other wrapper."
+        ) from error
     except (ValueError, gym.error.Error) as error:
         if not re.search(r"too many values to unpack \(expected 5|four or five element tuple", str(error)):
             raise

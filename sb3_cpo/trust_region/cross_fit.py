@@ -38,9 +38,10 @@ class SignalShare(ArrayState):
         self.weight = np.zeros(())
 
     @property
-    def of_return(self) -> float:
-        """The share in the return's own slope; 0 before any update."""
-        return float(self.total[0, 0] / self.weight) if self.weight else 0.0
+    def leading(self) -> float:
+        """The share of the first direction that has had a gradient, usually the return's; 0 if none has."""
+        shares = self.total.diagonal()[abs(self.total.diagonal()) > 1e-9]
+        return float(shares[0] / self.weight) if len(shares) else 0.0
 
     def true_slopes(self, directions: Directions) -> np.ndarray:
         """Add this update's share to the average, and return ``directions.slopes`` without their noise."""

@@ -91,7 +91,8 @@ class MlpFisher:
                 _eigenpairs(outputs),
                 _eigenpairs(inputs.T @ inputs / n_samples),
             )
-            values = th.outer(left_values, right_values)
+            # Each layer can make much the same change of the outputs, which blocks of their own do not see.
+            values = len(batch.linears) * th.outer(left_values, right_values)
             blocks.append((linear, left, right, values + max(damping, MIN_DAMPING)))
             if depth > 0:
                 slopes = batch.slopes[depth - 1]
@@ -99,7 +100,7 @@ class MlpFisher:
 
         def solve(vectors: th.Tensor) -> th.Tensor:
             parts = self._split(vectors)
-            solved = {}
+            solved: dict[th.Tensor, th.Tensor] = {}
             for linear, left, right, values in blocks:
                 block = th.cat([parts[linear.weight].view(-1, *linear.weight.shape), parts[linear.bias][..., None]], 2)
                 block = left @ (left.T @ block @ right / values) @ right.T
