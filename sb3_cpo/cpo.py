@@ -1,6 +1,5 @@
 """Constrained Policy Optimization."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -18,10 +17,11 @@ from sb3_cpo.buffers import CostRolloutBuffer
 from sb3_cpo.constraints import CostLimit
 from sb3_cpo.costs import log_name
 from sb3_cpo.critics import fit_critic, is_flat
+from sb3_cpo.notices import warn_if_no_episode_ended, warn_if_over
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
 from sb3_cpo.planning import Plan, Safeguards, clarity, effective_damping, plan_step, trace_lambdas
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_cpo.rollout.episodes import ENDLESS, describe_endless
+from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.scaling import ObservationScaler
@@ -234,7 +234,7 @@ class CPO(CostOnPolicyAlgorithm):
         """Estimate what the policy that collected the rollout costs."""
         is_average = np.array([kind == "average" for kind in self._kinds.values()], dtype=bool)
         if self.ledger.ages[0].max() < ENDLESS // 10 <= self.ledger.ages.max() + 1:
-            self._warn_if_no_episode_ended()
+            warn_if_no_episode_ended(self._kinds, self.life_table)
         measurement = self.life_table.measure(self.ledger, is_average)
         self.cost_tracker.observe(measurement)
         return measurement
@@ -245,10 +245,9 @@ class CPO(CostOnPolicyAlgorithm):
 
         Its advantages are then nothing but the critic's errors, which the trust region would blow up to a full step.
         """
-        signals = np.dstack([self.rollout_buffer.raw_rewards, self.ledger.signals])
-        is_summed = np.array([True, *(kind != "average" for kind in self._kinds.values())])
-        varies = (signals != signals[0, 0]).any(axis=(0, 1))
-        varies |= is_summed & (signals[0, 0] != 0) & self.life_table.lengths_vary
+        varies = sums_vary(
+            self.rollout_buffer.raw_rewards, self.ledger, self._kinds.values(), self.life_table.lengths_vary
+        )
         # A critic stays flat until its signal first varies.
         return ~varies & np.append(is_flat(self.policy.value_net), is_flat(self.cost_critic.layers))[: len(varies)]
 
@@ -313,8 +312,9 @@ class CPO(CostOnPolicyAlgorithm):
         attempts = self.line_search_max_iter if plan.solution.step.any() and not is_stale else 0
         fraction = line_search(surrogate.parameters, step, accept, self.line_search_shrinking_factor, attempts)
         self.cost_tracker.expect(fraction * plan.changes)
+        self._log_step(plan, fraction, *(trials[-1] if fraction else (0.0, 0.0)))
 
-        kl, gain = trials[-1] if fraction else (0.0, 0.0)
+    def _log_step(self, plan: Plan, fraction: float, kl: float, gain: float) -> None:
         self.logger.record("train/kl_divergence_loss", kl)
         self.logger.record("train/policy_objective", gain)
         self.logger.record("train/is_line_search_success", float(fraction > 0))
@@ -364,22 +364,6 @@ class CPO(CostOnPolicyAlgorithm):
             labels, known = map(buffer.flatten, cost_ahead(buffer.costs, self.ledger.dones, self.shaping_horizon))
             self.cost_predictor.fit(observations, labels, known, self.n_critic_updates, self.batch_size)
 
-    def _warn_if_no_episode_ended(self) -> None:
-        keys = [key for key, kind in self._kinds.items() if kind != "average"]
-        if keys and not self.life_table.is_empty and not self.life_table.has_seen_an_end:
-            warnings.warn(describe_endless(keys), stacklevel=3)
-
-    def _warn_if_over_a_limit(self) -> None:
-        """Both the logged mean, which lags, and the estimate, which is noisy, have to be over."""
-        for key, limit, estimate in zip(self._kinds, self._limits, self.cost_tracker.level, strict=True):
-            cost = self.recent_costs.get(key, estimate)
-            if min(cost, estimate) > limit and not self.life_table.is_empty:
-                warnings.warn(
-                    f"Training ended over the limit on {key!r}: the cost is {cost:.4g}, which is {cost - limit:.3g} "
-                    f"over its limit of {limit:g}. Train for longer, or check that the limits can be met together.",
-                    stacklevel=3,
-                )
-
     def learn(
         self: SelfCPO,
         total_timesteps: int = 200_000,
@@ -392,18 +376,12 @@ class CPO(CostOnPolicyAlgorithm):
         """Train the model, with the arguments of SB3's ``learn``."""
         name = tb_log_name or self._algorithm_name()
         super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-        self._warn_if_no_episode_ended()
-        if not self._costs_changed():
-            self._warn_if_over_a_limit()
+        warn_if_no_episode_ended(self._kinds, self.life_table)
+        if not (self._costs_changed() or self.life_table.is_empty):
+            warn_if_over(dict(zip(self._kinds, self._limits, strict=True)), self.recent_costs, self.cost_tracker.level)
         return self
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        return [
-            *state_dicts,
-            "observation_scaler",
-            "life_table",
-            "cost_tracker",
-            "signal_share",
-            "cost_predictor",
-        ], variables
+        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "cost_predictor"]
+        return state_dicts + own, variables

@@ -163,9 +163,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def parameters_of(algorithm: type) -> dict[str, inspect.Parameter]:
-    """A constructor's parameters, with those that it passes on to one of ours as ``**kwargs``."""
+    """A constructor's parameters, with those that it passes on to its base class as ``**kwargs``."""
     parameters = dict(inspect.signature(algorithm).parameters)
-    if "kwargs" in parameters and algorithm.__mro__[1].__module__.startswith("sb3_cpo."):
+    if "kwargs" in parameters and algorithm.__mro__[1] is not object:
         del parameters["kwargs"]
         return parameters_of(algorithm.__mro__[1]) | parameters
     return parameters

@@ -1,7 +1,6 @@
 """Reading hyperparameter files, and checking what they say against an algorithm's parameters."""
 
 import difflib
-import inspect
 import math
 import runpy
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from typing import Any, get_args
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_cpo.cli.typed import read_yaml, unquote_numbers
+from sb3_cpo.settings import parameters_of
 
 PACKAGED = str(Path(__file__).with_name("hyperparams.yml"))
 
@@ -67,7 +67,7 @@ def find_entry(entries: Mapping[str, Any], env_id: str) -> str | None:
 
 def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type[BaseAlgorithm]) -> dict[str, Any]:
     """Refuse unknown keys, and give each value the type of its parameter."""
-    types = _parameter_types(algorithm) | _ZOO_KEYS
+    types = {name: parameter.annotation for name, parameter in parameters_of(algorithm).items()} | _ZOO_KEYS
     for key in hyperparams:
         if key in _FLAGS:
             raise ValueError(f"{key} is not a hyperparameter. Set it with {_FLAGS[key]}.")
@@ -82,13 +82,6 @@ def check_hyperparams(hyperparams: Mapping[str, Any], algorithm: type[BaseAlgori
     if "policy" in checked:
         _check_policy(checked["policy"], list(algorithm.policy_aliases))
     return checked
-
-
-def _parameter_types(algorithm: type) -> dict[str, Any]:
-    """The constructor's annotations, with those of the base class that gets its ``**kwargs``."""
-    parameters = inspect.signature(algorithm).parameters.values()
-    named = {item.name: item.annotation for item in parameters if item.kind is not item.VAR_KEYWORD}
-    return named if len(named) == len(parameters) else _parameter_types(algorithm.__mro__[1]) | named
 
 
 def _check_policy(policy: Any, aliases: list[str]) -> None:

@@ -41,6 +41,16 @@ class Ledger:
     totals: np.ndarray
 
 
+def sums_vary(rewards: np.ndarray, ledger: Ledger, kinds: Iterable[str], lengths_vary: bool) -> np.ndarray:
+    """For the return and each limited quantity, whether these steps show that it can differ between episodes."""
+    signals = np.dstack([rewards, ledger.signals])
+    counts = np.dstack([np.ones(rewards.shape, dtype=bool), ledger.weights > 0])
+    low = signals.min(axis=(0, 1), where=counts, initial=np.inf)
+    high = signals.max(axis=(0, 1), where=counts, initial=-np.inf)
+    grows_with_length = np.array([True, *(kind in ("episode", "discounted") for kind in kinds)])
+    return (low < high) | ((low == high) & (high != 0) & grows_with_length & lengths_vary)
+
+
 class EpisodeAccounts:
     """
     Carries the running episodes over from one batch of steps to the next.

@@ -63,7 +63,7 @@ class MlpFisher:
         self.batch = Pass(actor_layers(policy), flat_features(policy, observations))
         self.output_fisher = _output_fisher(policy, self.batch.outputs[:, None])
 
-    def _split(self, vectors: th.Tensor) -> dict[nn.Parameter, th.Tensor]:
+    def _split(self, vectors: th.Tensor) -> dict[th.Tensor, th.Tensor]:
         return dict(zip(self.parameters, vectors.split([p.numel() for p in self.parameters], dim=1), strict=True))
 
     @th.no_grad()
