@@ -38,6 +38,20 @@ class Scripted(gym.Env):
         return obs, float(np.sum(action)), False, self.age == self.length, self.info(self, action)
 
 
+class Gamble(gym.Env):
+    """Ten steps, each with a reward and a cost of 1 for the risky action."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return 0, {}
+
+    def step(self, action):
+        self.age += 1
+        return 0, float(action), self.age == 10, False, {"cost": action, "copy": action, "saving": -action}
+
+
 class Hooks(BaseCallback):
     """A callback made of functions of the callback."""
 

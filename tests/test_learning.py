@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.small_tasks import TwoBudgets
 from sb3_cpo import CPO, Constraint, evaluate_constraints
-from tests.helpers import Hooks, Scripted, flat, logged
+from tests.helpers import Gamble, Hooks, Scripted, flat, logged
 
 
 def two_budgets():
@@ -35,20 +35,6 @@ def test_holds_the_limit_while_it_learns_the_circle():
     assert np.mean(costs[-8:]) <= 10
     assert report.mean_costs["cost"] <= 10 + 2 * report.cost_sems["cost"]
     assert report.mean_reward > 350
-
-
-class Gamble(gym.Env):
-    """Ten steps, each with a reward and a cost of 1 for the risky action."""
-
-    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.age = 0
-        return 0, {}
-
-    def step(self, action):
-        self.age += 1
-        return 0, float(action), self.age == 10, False, {"cost": action, "copy": action, "saving": -action}
 
 
 @pytest.mark.parametrize(

@@ -197,9 +197,10 @@ def test_numpy_actor_agrees_with_the_policy(observations, actions):
 def test_both_paths_make_the_same_update(actions, monkeypatch):
     def update():
         env = Scripted(actions=ACTION_SPACES[actions])
-        model = CPO("MlpPolicy", env, 1, n_steps=256, cg_damping=0.3, seed=0).learn(512)
+        model = CPO("MlpPolicy", env, 1, n_steps=256, cg_damping=0.3, cg_max_steps=50, seed=0).learn(512)
         return th.nn.utils.parameters_to_vector(model.policy.parameters())
 
     tuned = update()
-    monkeypatch.setattr("sb3_cpo.trust_region.fisher.is_stock_mlp", lambda policy: False)
+    for module in ("trust_region.fisher", "cpo"):
+        monkeypatch.setattr(f"sb3_cpo.{module}.is_stock_mlp", lambda policy: False)
     th.testing.assert_close(tuned, update(), atol=2e-3, rtol=0)

@@ -78,3 +78,10 @@ def test_order_and_units_do_not_matter(seed):
     order, units = rng.permutation(4), 10.0 ** rng.integers(-6, 7, size=4)
     changed = solve_subproblem(1e5 * g, (units[:, None] * B)[order], (units * c)[order], radius)
     np.testing.assert_allclose(changed.step, solve_subproblem(g, B, c, radius).step, atol=1e-5)
+
+
+def test_a_conflict_blocks_neither_another_violation_nor_the_return():
+    B, c = np.array([[1.0, 0, 0], [-1, 0, 0], [0, 1, 0]]), np.array([0.3, 0.2, 0.6])
+    solution = solve_subproblem(np.ones(3), B, c, 1.0)
+    assert solution.kind == StepKind.RECOVERY
+    np.testing.assert_allclose(solution.step, [0, -0.6, 0.8], atol=1e-5)

@@ -7,6 +7,7 @@ from torch import nn
 
 from sb3_cpo import CPO
 from sb3_cpo.planning import paced_demand
+from sb3_cpo.scaling import ObservationScaler
 from sb3_cpo.structure import find_actor_parameters
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import find_directions, natural_gradients
@@ -136,3 +137,33 @@ def test_a_refused_update_leaves_the_actor_as_it_was_and_says_so(monkeypatch):
     assert th.equal(nn.utils.parameters_to_vector(actor), before)
     assert model.logger.name_to_value["train/step_kind"] == 0
     assert model.logger.name_to_value["train/is_line_search_success"] == 0
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+def test_the_preconditioned_solver_finds_the_natural_gradient_sooner(actions):
+    policy, obs = random_policy(actions), th.randn(200, 5) @ th.randn(5, 5)
+    parameters = find_actor_parameters(policy, obs, frozen_distribution(policy, obs).mode())
+    fisher, identity = MlpFisher(policy, parameters, obs), th.eye(sum(p.numel() for p in parameters))
+    matrix = AutogradFisher(policy, parameters, obs)(identity) + 0.01 * identity
+    exact = th.randn(3, len(matrix)) @ th.linalg.inv(th.linalg.cholesky(matrix))
+
+    def error(steps, preconditioner):
+        miss = natural_gradients(exact @ matrix, fisher, 0.01, steps, preconditioner) - exact
+        return (miss @ matrix * miss).sum() / (exact @ matrix * exact).sum()
+
+    assert error(2, fisher.preconditioner(0.01)) < 0.7 * error(2, None)
+    assert error(100, fisher.preconditioner(0.01)) < 1e-4
+
+
+def test_whitening_decorrelates_and_changes_no_output():
+    policy, obs = random_policy("box"), 50 + th.randn(4000, 5) @ (th.eye(5) + 0.5) * th.tensor([1, 0.1, 10, 1, 3])
+    scaler, layer = ObservationScaler(policy), nn.Linear(5, 4)
+    for batch in obs.split(1000):
+        scaler.update(batch, [], [])
+    before = layer(obs).detach()
+    with scaler.standardized(obs, [layer], whitening=1) as white:
+        th.testing.assert_close(white.T.cov(), th.eye(5), atol=0.06, rtol=0)
+        th.testing.assert_close(layer(white), before, atol=1e-3, rtol=0)
+        nn.init.normal_(layer.weight)
+        trained = layer(white).detach()
+    th.testing.assert_close(layer(obs), trained, atol=2e-3, rtol=0)
