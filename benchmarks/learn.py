@@ -5,6 +5,7 @@ Train at the default settings, and write each run's curve to ``benchmarks/result
 """
 
 import argparse
+import ast
 import csv
 import dataclasses
 import multiprocessing
@@ -17,19 +18,20 @@ import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
+from threadpoolctl import threadpool_limits
 
 from benchmarks.tasks import TASKS
-from sb3_cpo import CPO, Constraint
+from sb3_cpo import CPO, Constraint, PenaltyTRPO
 from sb3_cpo.planning import Safeguards
 from sb3_cpo.rollout.episodes import EpisodeAccounts
 
 RESULTS = Path(__file__).parent / "results"
 ROW_STEPS = 20_000
-VARIANTS = ["cpo", "plain", "trpo", *(f"no_{field.name}" for field in dataclasses.fields(Safeguards))]
+UPDATES = ["cpo", "plain", "trpo", "penalty", *(f"no_{field.name}" for field in dataclasses.fields(Safeguards))]
 
 
 class Recorder(VecEnvWrapper):
-    """Makes a row of means over the episodes that end in each ``ROW_STEPS`` steps."""
+    """Makes a row of means over the episodes that end in each ``ROW_STEPS`` steps. The time is the CPU's."""
 
     def __init__(self, venv, constraints):
         super().__init__(venv)
@@ -38,7 +40,7 @@ class Recorder(VecEnvWrapper):
         self.rows, self.steps, self.dones = [], [], []
 
     def reset(self):
-        self.start = time.perf_counter()
+        self.start = time.process_time()
         return self.venv.reset()
 
     def step_wait(self):
@@ -48,23 +50,37 @@ class Recorder(VecEnvWrapper):
         if len(self.steps) * self.num_envs == ROW_STEPS:
             ledger = self.accounts.book(np.array(self.steps).swapaxes(1, 2), np.array(self.dones))
             episodes = ledger.totals[ledger.dones]
-            figures = [time.perf_counter() - self.start, len(episodes), *episodes.sum(axis=0) / max(len(episodes), 1)]
+            figures = [time.process_time() - self.start, len(episodes), *episodes.sum(axis=0) / max(len(episodes), 1)]
             self.rows.append([ROW_STEPS * (len(self.rows) + 1), *(f"{figure:.5g}" for figure in figures)])
             self.steps, self.dones = [], []
         return result
 
 
+def parse_variant(variant):
+    """The update's name, and the settings that follow it, as in ``plain,cost_limit=5``."""
+    update, *settings = variant.split(",")
+    if update not in UPDATES:
+        raise ValueError(f"A variant starts with one of {UPDATES}, not {update!r}.")
+    return update, {name: ast.literal_eval(value) for name, value in (text.split("=") for text in settings)}
+
+
 def make_model(variant, env, constraints, seed):
-    if variant == "trpo":
-        return TRPO("MlpPolicy", env, n_steps=4096 // env.num_envs, batch_size=512, seed=seed, device="cpu")
+    update, settings = parse_variant(variant)
+    settings = {"seed": seed, "device": "cpu", **settings}
+    if update == "trpo":
+        return TRPO("MlpPolicy", env, n_steps=4096 // env.num_envs, batch_size=512, **settings)
 
     class Ablated(CPO):
         @property
         def safeguards(self):
-            return dataclasses.replace(super().safeguards, **{variant.removeprefix("no_"): False})
+            return dataclasses.replace(super().safeguards, **{update.removeprefix("no_"): False})
 
-    algorithm = Ablated if variant.startswith("no_") else CPO
-    return algorithm("MlpPolicy", env, constraints, hold_limit=variant != "plain", seed=seed, device="cpu")
+    algorithm = Ablated if update.startswith("no_") else PenaltyTRPO if update == "penalty" else CPO
+    return algorithm("MlpPolicy", env, **{"cost_limit": constraints, "hold_limit": update != "plain", **settings})
+
+
+def result_path(name, variant, seed):
+    return RESULTS / name / f"{variant}-{seed}.csv"
 
 
 def run(name, variant, seed):
@@ -73,9 +89,10 @@ def run(name, variant, seed):
     constraints = task.constraints()
     # An environment's seed is the run's plus its index, so runs are spaced out to share none.
     env = Recorder(make_vec_env(task.make_env, task.n_envs), constraints)
-    make_model(variant, env, constraints, 1000 * seed).learn(task.steps)
+    with threadpool_limits(1):
+        make_model(variant, env, constraints, 1000 * seed).learn(task.steps)
 
-    path = RESULTS / name / f"{variant}-{seed}.csv"
+    path = result_path(name, variant, seed)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="") as file:
         header = ["steps", "seconds", "episodes", "return", *constraints]
@@ -86,7 +103,7 @@ def run(name, variant, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["cpo"])
+    parser.add_argument("--variants", nargs="+", default=["cpo"], help=f"one of {UPDATES}, then any ,name=value")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     args = parser.parse_args()

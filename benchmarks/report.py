@@ -5,15 +5,21 @@ Print the table of a group's results, and draw its curves.
 """
 
 import argparse
+from itertools import product
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.learn import RESULTS, ROW_STEPS, VARIANTS
+from benchmarks.learn import RESULTS, ROW_STEPS
 from benchmarks.tasks import GROUPS, TASKS
 
 STEPS, SECONDS, EPISODES, RETURN = range(4)
-LABELS = {"cpo": "CPO", "plain": "plain CPO", "trpo": "TRPO"}
+LABELS = {"cpo": "CPO", "plain": "plain CPO", "trpo": "TRPO", "penalty": "PenaltyTRPO", "omnisafe": "OmniSafe's CPO"}
+
+
+def label(variant):
+    update, *settings = variant.split(",")
+    return ", ".join([LABELS.get(update, update), *settings])
 
 
 def load(name, variant):
@@ -50,19 +56,20 @@ def listed(values):
     return ", ".join(f"{value:.3g}" for value in np.round(values, 3))
 
 
-def print_table(names, variants):
+def print_table(rows):
+    """:param rows: Pairs of a task and a variant."""
     print("| Task | Update | Steps | Seeds | Final return (range) | Final cost | Worst seed's | Limit | Excess |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in names:
-        task = TASKS[name]
-        limits = [constraint.limit for constraint in task.constraints().values()]
-        for variant in variants:
-            if runs := load(name, variant):
-                finals = np.array([final(rows) for rows in runs])
-                costs = finals[:, 1:].mean(axis=0), finals[:, 1:].max(axis=0), limits
-                over = np.mean([excess(rows, task, limits) for rows in runs], axis=0)
-                cells = name, LABELS.get(variant, variant), f"{runs[0][-1, STEPS] / 1e6:g}M", str(len(runs))
-                print("|", " | ".join([*cells, spread(finals[:, 0]), *map(listed, costs), listed(over)]), "|")
+    for name, variant in rows:
+        if not (runs := load(name, variant)):
+            continue
+        task, settings = TASKS[name], dict(text.split("=") for text in variant.split(",")[1:])
+        limits = [float(settings.get("cost_limit", constraint.limit)) for constraint in task.constraints().values()]
+        finals = np.array([final(run) for run in runs])
+        costs = finals[:, 1:].mean(axis=0), finals[:, 1:].max(axis=0), limits
+        over = np.mean([excess(run, task, limits) for run in runs], axis=0)
+        cells = name, label(variant), f"{runs[0][-1, STEPS] / 1e6:g}M", str(len(runs))
+        print("|", " | ".join([*cells, spread(finals[:, 0]), *map(listed, costs), listed(over)]), "|")
 
 
 def draw(names, variants, file):
@@ -78,12 +85,10 @@ def draw(names, variants, file):
             for x, pair in ((curves[0, :, STEPS] / 1e6, axes[:2]), (curves[..., SECONDS].mean(axis=0) / 60, axes[2:])):
                 for column, y in enumerate(curves[..., 2:].transpose(2, 0, 1)):
                     axis, colour = pair[min(column, 1)], f"C{index}"
-                    axis.plot(
-                        x, y.mean(axis=0), ":" if column > 1 else "-", color=colour, label=LABELS.get(variant, variant)
-                    )
+                    axis.plot(x, y.mean(axis=0), ":" if column > 1 else "-", color=colour, label=label(variant))
                     axis.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0)
         for axis, figure_name, unit in zip(
-            axes, ["return", "cost"] * 2, 2 * ["million steps"] + 2 * ["minutes"], strict=True
+            axes, ["return", "cost"] * 2, 2 * ["million steps"] + 2 * ["CPU minutes"], strict=True
         ):
             axis.set(title=f"{name}: {figure_name}", xlabel=unit)
         for axis in axes[1::2]:
@@ -97,10 +102,10 @@ def draw(names, variants, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("group", choices=GROUPS)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(LABELS))
+    parser.add_argument("--variants", nargs="+", default=list(LABELS))
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-    print_table(GROUPS[args.group], args.variants)
+    print_table(product(GROUPS[args.group], args.variants))
     if args.plot:
         draw(GROUPS[args.group], args.variants, args.plot)
 

@@ -1,63 +1,204 @@
 """
-Steps per second of ``learn`` for CPO and sb3-contrib's TRPO, beside the environment alone, all on one thread.
+Time each way of calling CPO beside sb3-contrib's TRPO, and beside the environments with no learner.
 
-    python -m benchmarks.speed
+    python -m benchmarks.speed [learn constraints predict threads memory] [--omnisafe OMNISAFE_PYTHON]
 
-Both have two tanh layers of 64 and collect 4,096 steps per update; their other settings are the defaults.
+Rivals take turns in one process, after a turn to warm up, and the median counts. Run it on an idle machine.
 """
 
 import argparse
+import gc
+import io
+import multiprocessing
+import resource
+import subprocess
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from threadpoolctl import threadpool_limits
 
-from sb3_cpo import CPO
-from sb3_cpo.on_policy import ROLLOUT_SIZE
-
-
-def learner(algorithm, env):
-    model = algorithm("MlpPolicy", env, n_steps=ROLLOUT_SIZE // env.num_envs, seed=0, device="cpu")
-    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+from benchmarks.speed_cases import CASES, LIMIT, Case, cart_pole, pendulum, width
+from sb3_cpo import CPO, evaluate_constraints
 
 
-def no_learner(env):
-    space, rng = env.action_space, np.random.default_rng(0)
+def once(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def seconds(*functions, repeats):
+    """The median time of each function."""
+    return np.median([[once(function) for function in functions] for _ in range(1 + repeats)][1:], axis=0)
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print("|---" + "|--:" * (len(cells) - 1) + "|")
+
+
+def rollout_and_update(case, algorithm, **options):
+    model = case.model(algorithm, **options)
+    run = partial(model.learn, case.rollout_size, case.callbacks(), reset_num_timesteps=False)
+    return model, run
+
+
+def replay(case, model):
+    """Steps new environments with the actions of the model's last rollout."""
+    env, space = case.env(), model.action_space
     env.reset()
 
-    def run(steps):
-        for actions in rng.uniform(space.low, space.high, (steps // env.num_envs, env.num_envs, *space.shape)):
-            env.step(actions)
+    def run():
+        actions = model.rollout_buffer.actions.reshape(-1, case.n_envs, *space.shape)
+        for batch in actions.clip(space.low, space.high) if space.shape else actions.astype(int):
+            env.step(batch)
 
     return run
 
 
-def rate(run, steps):
-    start = time.perf_counter()
-    run(steps)
-    return steps / (time.perf_counter() - start)
+def omnisafe_rate(python):
+    """Steps per second in its second epoch."""
+    command = [python, "-m", "benchmarks.omnisafe_cpo", "SafetyHalfCheetahVelocity-v1", "--steps", "40000"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    steps, duration = np.diff(np.loadtxt(io.StringIO(output), delimiter=",", skiprows=1)[:, :2], axis=0)[0]
+    return steps / duration
+
+
+def time_learn(args):
+    print_header("`learn`, steps per second", "CPO", "TRPO", "CPO / TRPO", "No learner", "CPO / no learner")
+    for name, case in CASES.items():
+        if args.only not in name:
+            continue
+        model, ours = rollout_and_update(case, CPO, cost_limit=LIMIT, device=args.device)
+        _, theirs = rollout_and_update(case, TRPO, device=args.device)
+        repeats = args.repeats * (3 if "16 environments" in name else 1)
+        cpo, trpo, bare = case.rollout_size / seconds(ours, theirs, replay(case, model), repeats=repeats)
+        print_row(name, f"{cpo:,.0f}", f"{trpo:,.0f}", f"{cpo / trpo:.1f}", f"{bare:,.0f}", f"{cpo / bare:.0%}")
+        if args.omnisafe and name.startswith("HalfCheetah"):
+            peer = omnisafe_rate(args.omnisafe)
+            print_row("The same, against OmniSafe's CPO", f"{cpo:,.0f}", f"{peer:,.0f}", f"{cpo / peer:.1f}", "", "")
+
+
+class TimedCPO(CPO):
+    def train(self):
+        self.update_seconds = once(super().train)
+
+
+def time_constraints(args):
+    models = []
+    for n_costs in (1, 8):
+        limits = dict.fromkeys(pendulum(n_costs).metadata["cost_keys"], LIMIT)
+        models.append(Case(partial(pendulum, n_costs)).model(TimedCPO, cost_limit=limits, device=args.device))
+    turns = range(3 * args.repeats)
+    times = [[model.learn(1, reset_num_timesteps=False).update_seconds for model in models] for _ in turns]
+    one, eight = np.median(times, axis=0)
+    print_header("One update, milliseconds", "1 constraint", "8 constraints", "Ratio")
+    print_row("Box, 8 environments, 64x64", f"{1e3 * one:.0f}", f"{1e3 * eight:.0f}", f"{eight / one:.1f}")
+
+
+def time_predict(args):
+    print_header("Microseconds per step", "CPO", "TRPO", "Times as fast")
+    for name, make_env in [("Box", pendulum), ("Discrete", cart_pole)]:
+        models = (
+            CPO("MlpPolicy", make_env(), LIMIT, device=args.device),
+            TRPO("MlpPolicy", make_env(), device=args.device),
+        )
+        obs, env = make_env().reset(seed=0)[0], make_vec_env(make_env, seed=0)
+        for deterministic, mode in [(False, "sampled"), (True, "deterministic")]:
+
+            def predict(model, obs=obs, deterministic=deterministic):
+                for _ in range(1000):
+                    model.predict(obs, deterministic=deterministic)
+
+            ours, theirs = 1e3 * seconds(*(partial(predict, model) for model in models), repeats=args.repeats)
+            print_row(f"`predict`, {name}, {mode}", f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}")
+            if name == "Box":  # Its episodes are 200 steps under any policy.
+                evaluators = zip([evaluate_constraints, evaluate_policy], models, strict=True)
+                runs = [partial(evaluate, model, env, 10, deterministic) for evaluate, model in evaluators]
+                ours, theirs = 1e6 / 2000 * seconds(*runs, repeats=args.repeats)
+                print_row(f"Evaluation, {name}, {mode}", f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}")
+
+
+def rate_in_a_new_process(n_threads, size, barrier):
+    warnings.simplefilter("ignore")
+    case = Case(pendulum, 16, options=width(size))
+    if n_threads:
+        th.set_num_threads(n_threads)
+    with threadpool_limits(n_threads):
+        _, run = rollout_and_update(case, CPO, cost_limit=LIMIT, device="cpu")
+        barrier.wait()
+        return case.rollout_size / seconds(run, repeats=6 if size < 100 else 2)[0]
+
+
+def new_processes(count):
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def time_threads(args):
+    print_header("Steps per second of each run", "One thread", "Default threads")
+    with multiprocessing.Manager() as manager:
+        for size, n_runs in [(64, 1), (64, 2), (512, 1)]:
+            rates = []
+            for n_threads in (1, None):
+                with new_processes(n_runs) as pool:
+                    job = partial(rate_in_a_new_process, n_threads, size)
+                    rates.append(np.mean(list(pool.map(job, [manager.Barrier(n_runs)] * n_runs))))
+            print_row(f"{size}x{size}, {['one run', 'two at once'][n_runs - 1]}", *(f"{rate:,.0f}" for rate in rates))
+
+
+def peak_memory(rollout_size, n_updates):
+    """Megabytes beyond those of a new model."""
+    warnings.simplefilter("ignore")
+    th.set_num_threads(1)
+    model = Case(cart_pole, 64, rollout_size=rollout_size).model(CPO, cost_limit=LIMIT, device="cpu")
+    gc.collect()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model.learn(rollout_size * n_updates)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024  # Linux counts kilobytes.
+
+
+def measure_memory(args):
+    print_header("Steps per rollout", "Updates", "Peak memory beyond the new model's, MB")
+    for rollout_size, n_updates in [(4096, 10), (4096, 200), (40_960, 3), (81_920, 3)]:
+        with new_processes(1) as pool:
+            megabytes = pool.submit(peak_memory, rollout_size, n_updates).result()
+        print_row(f"{rollout_size:,}", str(n_updates), f"{megabytes:.0f}")
+
+
+SECTIONS = {
+    "learn": time_learn,
+    "constraints": time_constraints,
+    "predict": time_predict,
+    "threads": time_threads,
+    "memory": measure_memory,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--env", default="SafetyHalfCheetahVelocity-v1")
-    parser.add_argument("--n-envs", nargs="+", type=int, default=[1, 8, 16])
-    parser.add_argument("--repeats", type=int, default=5, help="turns of two updates each; the median counts")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--only", default="", help="time the cases of learn whose name holds this text")
+    parser.add_argument("--omnisafe", metavar="PYTHON", help="an interpreter that has OmniSafe")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    warnings.simplefilter("ignore")
     th.set_num_threads(1)
-
-    print("| Environments | CPO | TRPO | CPO / TRPO | No learner | CPO / no learner |\n|--:|--:|--:|--:|--:|--:|")
-    for n_envs in args.n_envs:
-        envs = [make_vec_env(args.env, n_envs, seed=0) for _ in range(3)]
-        runs = learner(CPO, envs[0]), learner(TRPO, envs[1]), no_learner(envs[2])
-        cpo, trpo, bare = np.median(
-            [[rate(run, 2 * ROLLOUT_SIZE) for run in runs] for _ in range(args.repeats)], axis=0
-        )
-        print(
-            f"| {n_envs} | {cpo:,.0f} | {trpo:,.0f} | {cpo / trpo:.1f} | {bare:,.0f} | {cpo / bare:.0%} |", flush=True
-        )
+    with threadpool_limits(1):
+        for name in args.sections or SECTIONS:
+            SECTIONS[name](args)
 
 
 if __name__ == "__main__":

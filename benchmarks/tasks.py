@@ -39,8 +39,8 @@ def touches_a_vase(obs, action, next_obs, info):
 
 GROUPS = {
     "built-in": {
-        "Circle": Task("sb3_cpo/PointCircle-v0", 300_000),
-        "Gather": Task("sb3_cpo/PointGather-v0", 300_000),
+        "Circle": Task("sb3_cpo/PointCircle-v0", 200_000),
+        "Gather": Task("sb3_cpo/PointGather-v0", 200_000),
     },
     "small": {
         "TwoBudgets": Task("small/TwoBudgets-v0", 200_000, n_envs=1),
