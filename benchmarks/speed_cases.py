@@ -106,7 +106,7 @@ CASES = {
     "Callbacks": Case(pendulum, callbacks=usual_callbacks),
     "VecNormalize": Case(pendulum, wrap=VecNormalize),
     "Dict observations": Case(dict_pendulum, policy="MultiInputPolicy"),
-    "CnnPolicy": Case(picture_pendulum, policy="CnnPolicy", rollout_size=1024),
+    "CnnPolicy": Case(picture_pendulum, policy="CnnPolicy", rollout_size=512),
     "gSDE": Case(pendulum, options={"use_sde": True}),
     "A user's policy": Case(pendulum, policy=OwnPolicy),
     "Hopper, 2 environments": Case(robot("Hopper"), 2),

@@ -55,7 +55,7 @@ class CPO(CostOnPolicyAlgorithm):
     :param cost_gamma: The cost critic's discount factor for the other kinds of limit.
         It shapes the estimate of a cost's slope, not what is limited
     :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
-        whose solver is preconditioned, and 10 otherwise
+        whose solver is preconditioned, and 8 otherwise
     :param cg_damping: Damping added to the Fisher matrix. It is up to 5 times more while gradients are mostly noise
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries

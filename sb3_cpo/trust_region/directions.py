@@ -10,7 +10,7 @@ from sb3_cpo.trust_region.fisher import FisherProduct
 #: Eigenvalues below this share of the largest are single-precision rounding.
 RANK_TOLERANCE = 1e-5
 #: The solver's default number of steps.
-PRECONDITIONED_STEPS, PLAIN_STEPS = 2, 10
+PRECONDITIONED_STEPS, PLAIN_STEPS = 2, 8
 
 
 @dataclass(frozen=True)
