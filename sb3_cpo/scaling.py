@@ -131,8 +131,8 @@ class ObservationScaler(nn.Module):
         return th.equal(_fingerprint(layer), self.fingerprint) and not self.count
 
     def keep_weights(self) -> None:
-        """Never take the first layer for a new one, even if it was pretrained from the same seed and has not moved."""
-        self.fingerprint += 1
+        """Never rescale the actor's first layer: it was trained elsewhere, on inputs of any size."""
+        self.fingerprint.fill_(th.inf)
 
     def update(self, observations: PyTorchObs, layers: Sequence[nn.Linear], are_new: Sequence[bool]) -> None:
         """
@@ -140,9 +140,13 @@ class ObservationScaler(nn.Module):
 
         Those are random first weights, and the weights on a feature that only jittered until now.
 
-        :param layers: The first layer of each network.
+        :param layers: The first layer of each network, the actor's first.
         :param are_new: Whether each still has its random first weights.
         """
+        if layers and not (are_new[0] or self.count):
+            self.keep_weights()
+        if self.fingerprint.isinf().all():
+            layers, are_new = layers[1:], are_new[1:]
         old_mean, old_std, varied = self.mean.clone(), self.std, self.std == self.var.sqrt()
         self._add(observations)
         shrink = th.where(varied & (self.std > MAX_GROWTH * old_std), old_std / self.std, 1.0)

@@ -80,6 +80,25 @@ def test_a_policy_that_balances_the_pole_keeps_doing_so():
     assert [episode["l"] for episode in model.learn(2000).ep_info_buffer] == [200] * 10
 
 
+@pytest.mark.parametrize("way", ["from_pretrained", "load_state_dict"])
+def test_a_feature_that_starts_quietly_keeps_its_pretrained_weights(way):
+    def make_env(size):
+        env = gym.ObservationWrapper(Scripted())
+        env.observation = lambda obs: obs * np.float32([size, 1, 1, 1, 1])
+        return env
+
+    source = PPO("MlpPolicy", Scripted(), seed=1)
+    nn.init.normal_(source.policy.action_net.weight, std=0.3)
+    if way == "from_pretrained":
+        model = CPO.from_pretrained(source, make_env(0.02), 99, n_steps=64, target_kl=1e-6, seed=0)
+    else:
+        model = CPO("MlpPolicy", make_env(0.02), 99, n_steps=64, target_kl=1e-6, seed=0)
+        model.policy.load_state_dict(source.policy.state_dict())
+    model = CPO.load(zipped(model.learn(64)), make_env(1)).learn(64)
+    seen = model.rollout_buffer.flat_observations()
+    assert mean_kl(frozen_distribution(source.policy, seen), frozen_distribution(model.policy, seen)) < 1e-3
+
+
 def test_vec_normalize_is_never_lost_or_added(tmp_path):
     source = trained(VecNormalize(make_vec_env(Scripted)))
     obs = source.env.reset()
