@@ -12,7 +12,7 @@ from sb3_cpo.structure import find_actor_parameters
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import find_directions, natural_gradients
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
-from sb3_cpo.trust_region.fisher import AutogradFisher, MlpFisher, make_fisher_product
+from sb3_cpo.trust_region.fisher import AutogradFisher, MlpFisher, _eigenpairs, make_fisher_product
 from sb3_cpo.trust_region.line_search import line_search
 from tests.helpers import ACTION_SPACES, Scripted
 
@@ -153,6 +153,22 @@ def test_the_preconditioned_solver_finds_the_natural_gradient_sooner(actions):
 
     assert error(2, fisher.preconditioner(0.01)) < 0.7 * error(2, None)
     assert error(100, fisher.preconditioner(0.01)) < 1e-4
+
+
+def test_the_factors_of_a_saturated_policy_have_eigenpairs():
+    for seed in range(100):
+        rows = th.randn(2 + seed % 20, 65).relu() * (th.rand(65) < 0.3) * 10.0 ** -(19 + seed % 4)
+        values, vectors = _eigenpairs(rows.T @ rows)
+        assert values.max() < 1e-20
+        th.testing.assert_close(vectors.T @ vectors, th.eye(65), atol=1e-4, rtol=0)
+
+
+def test_many_choices_need_no_matrix_for_each_sample():
+    model = CPO("MlpPolicy", Scripted(actions=spaces.Discrete(1000)), 99, n_steps=48, seed=0)
+    with th.profiler.profile(profile_memory=True) as profile:
+        model.learn(48)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * 1000**2
+    assert model.logger.name_to_value["train/is_line_search_success"] == 1
 
 
 def test_whitening_decorrelates_and_changes_no_output():

@@ -18,6 +18,8 @@ FisherProduct = Callable[[th.Tensor], th.Tensor]
 LOG_STD_FISHER = 2.0
 #: The widest layer that is preconditioned, and the least damping, which keeps the preconditioner finite.
 MAX_FACTOR_SIZE, MIN_DAMPING = 1024, 1e-4
+#: The most logits that are preconditioned. It takes a square matrix of that size for each sample.
+MAX_LOGITS = 64
 
 
 def make_fisher_product(
@@ -62,6 +64,7 @@ class MlpFisher:
         self.parameters = parameters
         self.batch = Pass(actor_layers(policy), flat_features(policy, observations))
         self.output_fisher = _output_fisher(policy, self.batch.outputs[:, None])
+        self.n_logits = 0 if isinstance(policy.action_space, spaces.Box) else self.batch.outputs.shape[1]
 
     def _split(self, vectors: th.Tensor) -> dict[th.Tensor, th.Tensor]:
         return dict(zip(self.parameters, vectors.split([p.numel() for p in self.parameters], dim=1), strict=True))
@@ -81,7 +84,7 @@ class MlpFisher:
         matrix of its outputs (Martens and Grosse, 2015), which is passed back as a mean (Botev et al., 2017).
         """
         batch, n_samples = self.batch, len(self.batch.outputs)
-        if max(max(linear.weight.shape) for linear in batch.linears) > MAX_FACTOR_SIZE:
+        if max(max(linear.weight.shape) for linear in batch.linears) > MAX_FACTOR_SIZE or self.n_logits > MAX_LOGITS:
             return None
         outputs = self.output_fisher(th.eye(batch.outputs.shape[1]).to(batch.outputs)[None]).mean(dim=0)
         blocks = []
@@ -111,8 +114,8 @@ class MlpFisher:
 
 
 def _eigenpairs(matrix: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-    """Those of a positive semi-definite matrix. The small shift keeps rows of zeros from stalling the solver."""
-    shift = 1e-7 * matrix.diagonal().max() * th.eye(len(matrix)).to(matrix)
+    """Those of a positive semi-definite matrix. The shift is for the solver, which fails on zeros and denormals."""
+    shift = 1e-7 * matrix.diagonal().max().clamp(min=1e-18) * th.eye(len(matrix)).to(matrix)
     values, vectors = th.linalg.eigh(matrix + shift)
     return values.clamp(min=0), vectors
 
