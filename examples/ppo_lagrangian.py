@@ -12,17 +12,18 @@ class PPOLagrangian(CostOnPolicyAlgorithm, PPO):
     """PPO on the reward less a multiple of each cost. Each multiplier rises while its cost is over the limit."""
 
     def __init__(self, policy, env, cost_limit=None, multiplier_rate=0.1, **kwargs):
-        super().__init__(policy=policy, env=env, cost_limit=cost_limit, **kwargs)
+        super().__init__(policy, env, cost_limit, **kwargs)
         self.multiplier_rate, self.multipliers = multiplier_rate, 0.0
 
     def train(self):
-        buffer = self.rollout_buffer
-        excess = [self.recent_costs.get(key, c.limit) - c.limit for key, c in self.constraints.items()]
+        buffer, costs = self.rollout_buffer, self.recent_costs
+        excess = [costs[key] - c.limit if key in costs else 0 for key, c in self.constraints.items()]
         self.multipliers = np.maximum(self.multipliers + self.multiplier_rate * np.array(excess), 0)
         buffer.advantages -= buffer.cost_advantages @ self.multipliers
         PPO.train(self)
 
         observations, targets = buffer.flat_observations(), buffer.flatten(buffer.cost_returns)
+        self._update_learning_rate(self.cost_optimizer)
         for _ in range(self.n_epochs):
             for rows in th.randperm(len(targets)).split(self.batch_size):
                 self.cost_optimizer.zero_grad()

@@ -21,7 +21,7 @@ class CostRolloutBuffer(RolloutBuffer):
     what each kind of limit sums: see ``Ledger``.
     """
 
-    #: ``rewards`` without the values that are added to them at timeouts.
+    #: ``rewards`` without the values that are added to them at timeouts, plus what callbacks add to ``advantages``.
     raw_rewards: np.ndarray
 
     def reset(self) -> None:

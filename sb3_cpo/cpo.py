@@ -193,7 +193,8 @@ class CPO(CostOnPolicyAlgorithm):
     def _shape_rollout(self) -> None:
         if self._is_shaping and self.cost_predictor.is_fitted:
             chances = self.cost_predictor.chances(self.rollout_buffer.flat_observations())
-            bonus = self.shaping_weight * self.rollout_buffer.unflatten(chances)
+            # For a cost that has never varied, the chances differ by nothing but the classifier's errors.
+            bonus = self.shaping_weight * ~is_flat(self.cost_critic.layers) * self.rollout_buffer.unflatten(chances)
             self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
 
     def train(self) -> None:
@@ -362,6 +363,7 @@ class CPO(CostOnPolicyAlgorithm):
             self.logger.record("train/cost_value_loss", loss)
         if self._is_shaping:
             labels, known = map(buffer.flatten, cost_ahead(buffer.costs, self.ledger.dones, self.shaping_horizon))
+            self._update_learning_rate(self.cost_predictor.optimizer)
             self.cost_predictor.fit(observations, labels, known, self.n_critic_updates, self.batch_size)
 
     def learn(

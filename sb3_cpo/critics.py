@@ -83,13 +83,15 @@ def fit_critic(
     :param counts: Whether each target counts.
     :param flat: The outputs that only learn the mean, as nothing but noise sets their targets apart.
     :param frozen: Those of the optimizer's parameters that must not change.
-    :return: The mean loss in the last epoch, in standard units.
+    :return: The mean loss in the last epoch, in standard units. NaN if the whole critic is frozen.
     """
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad and p not in frozen]
+    if not parameters:
+        return np.nan
     head, mean = _head(network), targets.mean(dim=0)
     # The head's own size keeps its weights moderate in standard units when the targets suddenly stop varying.
     std = th.maximum(targets.std(dim=0), 0.1 * head.weight.detach().norm(dim=1))
     std = th.where(std > 1e-20, std, 1.0)
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad and p not in frozen]
     standard_targets, weights = (targets - mean) / std, counts * th.as_tensor(~flat).to(targets)
     optimizer.zero_grad()
     with standard_outputs(head, mean, std):
@@ -111,8 +113,8 @@ def fit_critic(
 
 @th.no_grad()
 def _set_gradients(batch: Pass, targets: th.Tensor, weights: th.Tensor) -> th.Tensor:
-    """Return the mean squared error, and give each parameter its gradient. Weights are 0 or 1."""
+    """Return the mean squared error, and give each trainable parameter its gradient. Weights are 0 or 1."""
     errors = (batch.outputs - targets).mul_(weights)
     for parameter, gradient in batch.pull(errors[:, None] * (2 / errors.numel())):
-        parameter.grad = gradient.view_as(parameter)
+        parameter.grad = gradient.view_as(parameter) if parameter.requires_grad else None
     return errors.square().mean()

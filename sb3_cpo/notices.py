@@ -1,5 +1,6 @@
 """What a user must be told when training has not gone as the limits ask."""
 
+import math
 import warnings
 from collections.abc import Mapping
 
@@ -25,7 +26,7 @@ def warn_if_over(limits: Mapping[str, float], means: Mapping[str, float], estima
     """
     for (key, limit), estimate in zip(limits.items(), estimates, strict=True):
         cost = means.get(key, estimate)
-        if min(cost, estimate) > limit:
+        if min(cost, estimate) > limit and not math.isclose(cost, limit, rel_tol=1e-6):
             warnings.warn(
                 f"Training ended over the limit on {key!r}: the cost is {cost:.4g}, which is {cost - limit:.3g} "
                 f"over its limit of {limit:g}. Train for longer, or check that the limits can be met together.",

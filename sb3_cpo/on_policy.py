@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
@@ -33,7 +34,7 @@ from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 from sb3_cpo.saving import SavableAlgorithm
-from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, plain_settings
+from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, check_spaces, plain_settings
 from sb3_cpo.wrappers import warn_if_costs_are_skipped
 from sb3_cpo.zip_format import ZipPath
 
@@ -50,9 +51,11 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
     Subclasses implement ``train``, which is made ``all_or_nothing`` for them. It also goes in front of another
     on-policy algorithm, as in ``class Mine(CostOnPolicyAlgorithm, PPO)``.
 
+    :param policy: The policy model to use.
+    :param env: The environment to learn from.
     :param cost_limit: See ``CPO``.
     :param cost_gamma: The cost critic's discount.
-    :param kwargs: The arguments of ``OnPolicyAlgorithm``.
+    :param kwargs: The other arguments of ``OnPolicyAlgorithm``, or of the algorithm behind this one.
     """
 
     rollout_buffer: CostRolloutBuffer
@@ -66,14 +69,16 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
 
     def __init__(
         self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
         cost_limit: CostLimit | None = None,
         cost_gamma: float = 0.99,
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
         check_settings(kwargs)
-        check_policy(kwargs["policy"], kwargs.get("policy_kwargs"), self.policy_aliases)
-        if kwargs["env"] is None and _init_setup_model:
+        check_policy(policy, kwargs.get("policy_kwargs"), self.policy_aliases)
+        if env is None and _init_setup_model:
             raise ValueError("env must be an environment or the id of one, not None.")
         self._store_limit(cost_limit)
         # What was chosen for settings that the user left open. They are chosen again for another environment.
@@ -87,8 +92,9 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         self._kinds = {}
         self._is_stepping = False
         self._unconstrained = False
-        super().__init__(**kwargs, _init_setup_model=False)
+        super().__init__(policy, env, **kwargs, _init_setup_model=False)
         if self.env is not None and _init_setup_model:
+            check_spaces(self.observation_space, self.action_space)
             self._check_limits_against(self.env)
             # A limit that is left to the first step will be on the default key, if there is one at all.
             self._kinds = _kinds(self.constraints or parse_cost_limit(0))
@@ -178,8 +184,10 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         return network, self.policy.optimizer_class(network.parameters(), **options)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        callback = super()._init_callback(callback)
-        return super()._init_callback([callback, CostProgressBarCallback()]) if progress_bar else callback
+        if progress_bar:
+            given = callback if isinstance(callback, list | BaseCallback) else ConvertCallback(callback)
+            callback = [*(given if isinstance(given, list) else [given]), CostProgressBarCallback()]
+        return super()._init_callback(callback)
 
     def release_env(self) -> None:
         """Say that something else is about to step the training environment, so that training resets it first."""
@@ -307,7 +315,10 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         values = self._compute_advantages(rollout_buffer, accounts.kinds, timeouts)
         n_steps += 1
         callback.update_locals(locals())
+        advantages = rollout_buffer.advantages.copy()
         callback.on_rollout_end()
+        # Callbacks add intrinsic rewards in this way, and a constant reward must not hide them.
+        rollout_buffer.raw_rewards += rollout_buffer.advantages - advantages
         return True
 
     def _book(

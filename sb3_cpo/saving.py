@@ -66,7 +66,7 @@ class SavableAlgorithm(OnPolicyAlgorithm):
         """
         saved = read_model(path)
         cls._check_author(saved)
-        settings = parameters_of(cls).keys() - {"policy", "kwargs", "_init_setup_model"}
+        settings = parameters_of(cls).keys() - {"policy", "_init_setup_model"}
         check_names("load()", kwargs, settings, also_allowed=saved.attributes)
         check_settings({"device": device})
 

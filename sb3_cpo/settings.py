@@ -163,11 +163,13 @@ def check_settings(settings: Mapping[str, Any]) -> None:
 
 
 def parameters_of(algorithm: type) -> dict[str, inspect.Parameter]:
-    """A constructor's parameters, with those that it passes on to its base class as ``**kwargs``."""
-    parameters = dict(inspect.signature(algorithm).parameters)
-    if "kwargs" in parameters and algorithm.__mro__[1] is not object:
-        del parameters["kwargs"]
-        return parameters_of(algorithm.__mro__[1]) | parameters
+    """A constructor's parameters, with those that it passes on to its base classes as ``**kwargs``."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in algorithm.__mro__:
+        if "__init__" in vars(base):
+            parameters = dict(inspect.signature(base).parameters) | parameters
+            if parameters.pop("kwargs", None) is None:
+                break
     return parameters
 
 
@@ -212,6 +214,16 @@ def check_policy(policy: Any, policy_kwargs: Mapping[str, Any] | None, aliases: 
         names = {*inspect.signature(ActorCriticPolicy).parameters, *inspect.signature(policy_class).parameters}
         check_names("policy_kwargs", policy_kwargs, names - from_the_algorithm)
         _apply(_POLICY_RULES, policy_kwargs, "policy_kwargs[{!r}]")
+
+
+def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Refuse choices that are not numbered from 0. SB3's policies would act and observe as if they were."""
+    for space in (*observation_parts(observation_space).values(), action_space):
+        if np.any(getattr(space, "start", 0)):
+            raise ValueError(
+                f"The environment has the space {space}, but Stable-Baselines3 numbers choices from 0. "
+                "Add a gymnasium.ActionWrapper or ObservationWrapper that shifts it to start at 0."
+            )
 
 
 def check_rollout_fits(n_steps: int, n_envs: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:

@@ -46,6 +46,11 @@ class CostPredictor:
         return self._parts[0]
 
     @property
+    def optimizer(self) -> th.optim.Optimizer:
+        self._parts = self._parts or self._make_network()
+        return self._parts[1]
+
+    @property
     def is_fitted(self) -> bool:
         return self._parts is not None and bool(self.network.layers[-1].get_parameter("bias").any())
 
@@ -59,7 +64,7 @@ class CostPredictor:
     ) -> None:
         """Train on the results of ``cost_ahead``, with one row per sample."""
         labels, known = labels.float(), known.float()
-        network, optimizer = self._parts = self._parts or self._make_network()
+        network, optimizer = self.network, self.optimizer
         if not self.is_fitted:
             # Start from the overall chance. From a half, a rare cost would look huge for many updates.
             chance = ((labels * known).sum(dim=0) + 0.5) / (known.sum() + 1)

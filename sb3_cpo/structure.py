@@ -42,10 +42,15 @@ def critic_layers(policy: ActorCriticPolicy) -> list[nn.Module]:
     return [*policy.mlp_extractor.value_net, policy.value_net]
 
 
+def has_stock_methods(policy: ActorCriticPolicy, *names: str) -> bool:
+    """Whether these are SB3's own, replaced neither in a subclass nor on the object."""
+    return all(getattr(getattr(policy, name), "__func__", None) is getattr(ActorCriticPolicy, name) for name in names)
+
+
 def is_stock(policy: ActorCriticPolicy) -> bool:
     """Whether vector observations reach a linear layer unchanged, through none of the user's code."""
     return (
-        all(getattr(type(policy), name) is getattr(ActorCriticPolicy, name) for name in _FORWARD_METHODS)
+        has_stock_methods(policy, *_FORWARD_METHODS)
         and type(policy.pi_features_extractor) in (FlattenExtractor, CombinedExtractor)
         and type(policy.vf_features_extractor) is type(policy.pi_features_extractor)
         and type(policy.mlp_extractor) is MlpExtractor

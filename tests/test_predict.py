@@ -64,6 +64,7 @@ def test_the_same_actions_shapes_and_types(observations, actions):
         lambda policy: policy.mlp_extractor.policy_net.__setitem__(1, nn.Sigmoid()),
         lambda policy: policy.action_net.register_forward_hook(lambda module, inputs, output: output / 2),
         lambda policy: setattr(policy, "action_space", spaces.Box(-0.01, 0.01, (3,))),
+        lambda policy: setattr(policy, "_predict", lambda obs, deterministic: th.ones(1, 3)),
     ],
 )
 def test_it_follows_changes_to_the_policy(change):
@@ -79,6 +80,7 @@ def test_it_follows_changes_to_the_policy(change):
 def test_unusual_observations_are_left_to_sb3():
     policy = make_policy(actions=ACTION_SPACES["discrete"])
     assert_agrees(policy, [1, 2, 3, 4, 5])
+    assert_agrees(make_policy(OBSERVATIONS["discrete"]), np.arange(5)[::-1])
     for bad, message in [(np.zeros(4), "Unexpected observation shape"), (np.full(5, np.nan), "invalid values")]:
         with pytest.raises(ValueError, match=message):
             policy.predict(bad)

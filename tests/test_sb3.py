@@ -206,6 +206,32 @@ def test_vec_wrappers_callbacks_and_logs(tmp_path):
     assert {"rollout/ep_cost_mean", "rollout/cost_limit", "train/multiplier", "train/predicted_cost"} <= set(tags)
 
 
+def test_a_progress_bar_leaves_callbacks_of_every_form_as_they_are():
+    model, calls = CPO("MlpPolicy", Scripted(), 99, n_steps=4), []
+    hooks = Hooks(step=lambda _: calls.append("step"))
+    hooks._init_callback = lambda: calls.append("init")
+    for callback in (hooks, [hooks], lambda *_: calls.append("function") or True, None):
+        model.learn(4, callback, progress_bar=True)
+    assert calls == 2 * ["init", *4 * ["step"]] + 4 * ["function"]
+
+
+def test_frozen_parts_of_the_critics_stay_as_they_are():
+    model = CPO("MlpPolicy", Scripted(), 99, n_steps=32, seed=0).learn(32)
+    for parts in ([model.cost_critic.layers[0]], [model.policy.mlp_extractor.value_net, model.policy.value_net]):
+        frozen = nn.ModuleList(parts).requires_grad_(False)
+        before, head = flat(frozen), flat(model.cost_critic.layers[-1])
+        model.learn(32)
+        assert th.equal(flat(frozen), before) and not th.equal(flat(model.cost_critic.layers[-1]), head)
+
+
+def test_a_method_that_is_replaced_on_the_policy_is_used():
+    model = CPO("MlpPolicy", Scripted(), 99, n_steps=8)
+    forward, calls = model.policy.forward, []
+    model.policy.forward = lambda obs: calls.append(obs) or forward(obs)
+    model.learn(8)
+    assert len(calls) == 8
+
+
 def test_long_keys_print(capsys):
     keys = [f"cost_of_the_front_left_wheel_{name}" for name in ("slipping", "spinning")]
     env = Scripted(lambda env, action: dict.fromkeys(keys, 1))

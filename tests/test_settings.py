@@ -93,6 +93,14 @@ def test_a_users_policy_takes_its_own_keywords():
     assert build(policy=Own, policy_kwargs={"width": 3}).policy.net_arch == [3]
 
 
+@pytest.mark.parametrize(
+    "space", [{"actions": spaces.Discrete(3, start=-1)}, {"observations": spaces.Dict(a=spaces.Discrete(3, start=1))}]
+)
+def test_choices_that_do_not_start_at_zero_are_refused(space):
+    with pytest.raises(ValueError, match=r"Discrete\(3, start=-?1\).*start at 0"):
+        CPO("MultiInputPolicy" if "observations" in space else "MlpPolicy", Scripted(**space), 1)
+
+
 def test_numpy_scalars_count_as_numbers():
     model = build(seed=np.int64(1), learning_rate=np.float32(0.5), stats_window_size=np.int64(1), verbose=False)
     assert logged(model.learn(np.float64(16)))["train/learning_rate"] == 0.5

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_cpo import CPO, Constraint, PenaltyTRPO, evaluate_constraints
 from sb3_cpo.shaping import cost_ahead
-from tests.helpers import Gamble, flat, logged
+from tests.helpers import Gamble, Scripted, flat, logged
 
 LINEAR = {"n_steps": 64, "gamma": 0.5, "policy_kwargs": {"net_arch": []}, "seed": 0}
 
@@ -56,6 +56,13 @@ def test_shaping_limits_the_exact_upper_bound_and_reports_the_true_cost(tmp_path
     loaded = CPO.load(tmp_path / "shaped", env)
     assert th.equal(flat(loaded.cost_predictor.network), flat(model.cost_predictor.network))
     assert logged(loaded.learn(1))["train/cost_estimate"] > 3
+
+
+def test_shaping_adds_nothing_to_a_cost_that_has_not_been_seen_and_follows_the_schedule():
+    env, options = Scripted(lambda env, action: {"cost": 0}), {"n_steps": 64, "shaping_weight": 1, "seed": 0}
+    model = CPO("MlpPolicy", env, 0, learning_rate=lambda progress: 1e-3 * (1 + progress), **options).learn(256)
+    assert logged(model)["train/cost_estimate"] == logged(model)["train/multiplier"] == 0
+    assert model.cost_predictor.optimizer.param_groups[0]["lr"] == 1e-3
 
 
 def test_shaping_can_start_on_a_saved_model(tmp_path):

@@ -72,6 +72,15 @@ def test_a_constant_reward_leaves_the_cost_to_be_lowered():
     assert first < 0.2
 
 
+def test_an_intrinsic_reward_is_learnt_where_the_reward_is_constant():
+    def add_bonus(callback):
+        buffer = callback.model.rollout_buffer
+        buffer.advantages += buffer.actions[..., 1]
+
+    model = CPO("MlpPolicy", make_vec_env(lambda: Switches(lambda a, env: (-1, {"cost": 0})), 4), 1, **LINEAR)
+    assert model.learn(5_000, Hooks(rollout_end=add_bonus)).rollout_buffer.actions[..., 1].mean() > 0.8
+
+
 def test_the_limit_holds_as_episodes_grow():
     def rule(a, env):  # The second switch keeps the episode going.
         return 1 + a[0], {"cost": a[0]}, not a[1] and env.np_random.random() < 0.2
@@ -102,6 +111,11 @@ def test_limits_in_conflict_hold_up_neither_another_limit_nor_the_reward():
 
 def test_no_warning_within_the_limit(recwarn):
     CPO("MlpPolicy", make_vec_env(Gamble, 16), 3, **LINEAR).learn(30_000)
+    assert not recwarn.list
+
+
+def test_no_warning_for_rounding(recwarn):
+    CPO("MlpPolicy", Scripted(lambda env, action: {"cost": np.float32(0.1)}), 0.8, n_steps=16).learn(32)
     assert not recwarn.list
 
 

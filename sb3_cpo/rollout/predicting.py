@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_cpo.rollout.acting import to_env_actions
 from sb3_cpo.rollout.numpy_policy import action_head, feature_map, network
-from sb3_cpo.structure import actor_layers, is_stock_mlp, observation_parts
+from sb3_cpo.structure import actor_layers, has_stock_methods, is_stock_mlp, observation_parts
 
 #: From about this many observations at once, torch is as fast.
 MAX_BATCH = 256
@@ -32,11 +32,10 @@ class Predictor:
         self._members = [member for table in self._tables for member in table.values()]
         self._parameters = list(policy.parameters())
         self._addresses = self._list_addresses()
-        self._space = policy.action_space
+        self._space, self._n_attributes = policy.action_space, len(vars(policy))
         self.is_usable = (
             is_stock_mlp(policy)
-            and type(policy)._predict is ActorCriticPolicy._predict
-            and type(policy).obs_to_tensor is ActorCriticPolicy.obs_to_tensor
+            and has_stock_methods(policy, "_predict", "obs_to_tensor")
             and all(parameter.is_cpu and parameter.dtype == th.float32 for parameter in self._parameters)
         )
         if self.is_usable:
@@ -56,6 +55,7 @@ class Predictor:
             and all(map(is_, members, self._members))
             and self._addresses == self._list_addresses()
             and policy.action_space is self._space
+            and len(vars(policy)) == self._n_attributes  # A new one may replace a method.
             and not (self.is_usable and any(self._hooks))
         )
 
@@ -69,7 +69,7 @@ class Predictor:
             part = parts[key]
             if shape is None or not isinstance(part, np.ndarray | np.generic | int):
                 return None
-            part = np.asarray(part)
+            part = np.array(part)  # A copy, as torch refuses reversed and read-only arrays.
             lead = part.shape[: part.ndim - len(shape)]
             if part.shape != lead + shape or len(lead) > 1 or not 0 < sum(lead or [1]) <= MAX_BATCH:
                 return None
