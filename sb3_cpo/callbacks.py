@@ -16,6 +16,7 @@ from stable_baselines3.common.callbacks import (
     StopTrainingOnNoModelImprovement,
 )
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import (
     VecEnv,
@@ -28,7 +29,8 @@ from stable_baselines3.common.vec_env import (
 from sb3_cpo.constraints import Constraint, CostLimit, parse_cost_limit
 from sb3_cpo.costs import choose_constraints, log_name, make_room_in_log, read_costs
 from sb3_cpo.evaluation import check_count, discount, evaluate_constraints, is_training_env
-from sb3_cpo.report import ConstraintReport, pool, rank_report, within_limits
+from sb3_cpo.report import ConstraintReport, double_episodes, is_undecided, rank_report, within_limits
+from sb3_cpo.rollout.cost_log import add_costs, recent_costs, record_costs
 from sb3_cpo.rollout.episodes import EpisodeAccounts
 
 #: Fewer episodes can look steady while missing a large cost that is not even rare.
@@ -149,16 +151,11 @@ class CostEvalCallback(EvalCallback):
 
     def _confirm(self, report: ConstraintReport) -> ConstraintReport:
         """Double the episodes for as long as the model looks like a new best and may only have been lucky."""
-        while (
-            0 < report.n_episodes < self.max_eval_episodes
-            and report.feasible
-            and report.mean_reward > self.best_mean_reward
-            and any(constraint.limit < np.inf for constraint in report.constraints.values())
-            and (report.n_episodes < MIN_BEST_EPISODES or "across" in report.verdicts.values())
-        ):
-            more = self._evaluate(min(report.n_episodes, self.max_eval_episodes - report.n_episodes))
-            report = pool(report, more) if more.n_episodes else more
-        return report
+
+        def may_be_lucky(report: ConstraintReport) -> bool:
+            return report.feasible and report.mean_reward > self.best_mean_reward and needs_confirming(report)
+
+        return double_episodes(report, self._evaluate, may_be_lucky, self.max_eval_episodes)
 
     def _set_best(self, report: ConstraintReport | None) -> None:
         self.best_report = report
@@ -228,6 +225,12 @@ class CostEvalCallback(EvalCallback):
         self.logger.dump(self.num_timesteps)
 
 
+def needs_confirming(report: ConstraintReport) -> bool:
+    """Whether a report has limits, and too few episodes to tell whether they are kept."""
+    is_limited = any(constraint.limit < np.inf for constraint in report.constraints.values())
+    return is_limited and (report.n_episodes < MIN_BEST_EPISODES or is_undecided(report))
+
+
 def _kinds(constraints: dict[str, Constraint]) -> dict[str, str]:
     return {key: constraint.kind for key, constraint in constraints.items()}
 
@@ -261,7 +264,14 @@ class CostLogCallback(BaseCallback):
         self._accounts: EpisodeAccounts | None = None
         self._last_obs: Any = None
         self._pending: list[tuple[list[list[float]], list[bool]]] = []
-        self._figures: dict[str, float] = {}
+        self._recent_costs: dict[str, float] = {}
+
+    def _init_callback(self) -> None:
+        if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+            raise TypeError(
+                f"{type(self.model).__name__} shows its callbacks no infos, so CostLogCallback cannot read its costs. "
+                "CostEvalCallback logs those of its evaluations."
+            )
 
     def _on_training_start(self) -> None:
         self._is_idle = hasattr(self.model, "constraints")
@@ -269,19 +279,17 @@ class CostLogCallback(BaseCallback):
         if self.model.num_timesteps == 0:
             self.total_costs = {}
         if self.model._last_obs is not self._last_obs:
-            self._accounts, self._pending, self._figures = None, [], {}
+            self._accounts, self._pending, self._recent_costs = None, [], {}
 
     def _start_accounts(self) -> None:
         env = self.training_env
         self.constraints = choose_constraints(self.cost_limit, env, self.locals["infos"])
-        self._accounts = EpisodeAccounts(
-            self.constraints.values(), env.num_envs, discount(self.model, self.constraints)
-        )
+        gamma = discount(self.model, env, self.constraints, self.cost_limit)
+        self._accounts = EpisodeAccounts(self.constraints.values(), env.num_envs, gamma)
         self._episode_costs: deque[np.ndarray] = deque(maxlen=self.model._stats_window_size)
         self._step_costs = np.zeros((0, env.num_envs, len(self.constraints)))
         # In a run that goes on, the first episodes may have begun unseen.
         self._is_whole = np.full(env.num_envs, self.num_timesteps == env.num_envs)
-        make_room_in_log(self.logger, self.constraints)
 
     def _on_step(self) -> bool:
         if self._is_idle:
@@ -307,7 +315,7 @@ class CostLogCallback(BaseCallback):
         self._last_obs = self.model._last_obs
 
     def _book(self) -> None:
-        """Enter the pending steps in the accounts, and work out the figures."""
+        """Enter the pending steps in the accounts."""
         if not self._pending:
             return
         assert self._accounts is not None
@@ -318,14 +326,9 @@ class CostLogCallback(BaseCallback):
         self._is_whole |= dones.any(axis=0)
         window = len(costs) if self._is_on_policy else max(len(costs), AVERAGE_WINDOW // costs.shape[1])
         self._step_costs = np.concatenate([self._step_costs, costs])[-window:]
-        for index, (key, constraint) in enumerate(self.constraints.items()):
-            self.total_costs[key] = self.total_costs.get(key, 0.0) + float(costs[..., index].sum())
-            self._figures[log_name("rollout/total_cost", key)] = self.total_costs[key]
-            self._figures[log_name("rollout/cost_limit", key)] = constraint.limit
-            recent = self._step_costs if constraint.kind == "average" else np.array(self._episode_costs)
-            if recent.size:
-                self._figures[log_name("rollout/ep_cost_mean", key)] = float(recent[..., index].mean())
+        self.total_costs = add_costs(self.total_costs, self.constraints, costs)
+        self._recent_costs = recent_costs(self.constraints, self._step_costs, self._episode_costs)
 
     def _record(self) -> None:
-        for name, value in self._figures.items():
-            self.logger.record(name, value)
+        if self.total_costs:
+            record_costs(self.logger, self.constraints, self.total_costs, self._recent_costs)

@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_cpo.constraints import Constraint, CostLimit
-from sb3_cpo.costs import choose_constraints, read_costs
+from sb3_cpo.costs import check_declared_gamma, choose_constraints, read_costs
 from sb3_cpo.report import ConstraintReport, summarize
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
 from sb3_cpo.rollout.episodes import ENDLESS, EpisodeAccounts, describe_endless
@@ -71,7 +71,7 @@ def evaluate_constraints(
     with kept_distribution(model.policy), _frozen_statistics(model):
         steps = _play(model, env, deterministic, render)
         trace = _record(steps, model, env, cost_limit, quotas, n_eval_steps)
-    return _report(trace, quotas, discount(model, trace.constraints), deterministic)
+    return _report(trace, quotas, deterministic)
 
 
 def check_count(name: str, value: Any) -> None:
@@ -80,11 +80,20 @@ def check_count(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be at least 1, and a whole number, not {value!r}.")
 
 
-def discount(model: BaseAlgorithm, constraints: dict[str, Constraint]) -> float:
-    """The ``gamma`` of the ``"discounted"`` kind."""
+def discount(
+    model: BaseAlgorithm, env: VecEnv, constraints: dict[str, Constraint], cost_limit: CostLimit | None
+) -> float:
+    """
+    The ``gamma`` of the ``"discounted"`` kind.
+
+    :param cost_limit: The limits that the user gave, if any. Those of the environment hold for its own discount only.
+    """
     if not hasattr(model, "gamma") and any(constraint.kind == "discounted" for constraint in constraints.values()):
         raise ValueError(f"A discounted limit needs a gamma, which {type(model).__name__} lacks. Set model.gamma.")
-    return getattr(model, "gamma", 1.0)
+    gamma = getattr(model, "gamma", 1.0)
+    if cost_limit is None and not getattr(model, "constraints", None):
+        check_declared_gamma(env, constraints, gamma)
+    return gamma
 
 
 def is_training_env(model: BaseAlgorithm, env: VecEnv) -> bool:
@@ -209,6 +218,7 @@ class _Trace:
     """Each step's rewards and costs, and each episode's last ``info`` by step and environment."""
 
     constraints: dict[str, Constraint] = field(default_factory=dict)
+    gamma: float = 1.0
     rewards: list[list[float]] = field(default_factory=list)
     costs: list[list[list[float]]] = field(default_factory=list)
     ends: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
@@ -229,6 +239,7 @@ def _record(
     for step, (rewards, dones, infos) in enumerate(steps, start=1):
         if step == 1:
             trace.constraints = choose_constraints(cost_limit, env, infos, getattr(model, "constraints", None))
+            trace.gamma = discount(model, env, trace.constraints, cost_limit)
             needs_ends = [key for key, constraint in trace.constraints.items() if constraint.kind != "average"]
             if needs_ends and n_eval_steps is not None:
                 raise ValueError(f"n_eval_steps is for average limits, but those on {needs_ends} need whole episodes.")
@@ -249,11 +260,11 @@ def _record(
     return trace
 
 
-def _report(trace: _Trace, quotas: np.ndarray, gamma: float, deterministic: bool) -> ConstraintReport:
+def _report(trace: _Trace, quotas: np.ndarray, deterministic: bool) -> ConstraintReport:
     """Add the steps up by episode, or by block."""
     signals = np.dstack([trace.rewards, trace.costs])
     # The return is booked as one more episode sum.
-    accounts = EpisodeAccounts([Constraint(np.inf), *trace.constraints.values()], len(quotas), gamma)
+    accounts = EpisodeAccounts([Constraint(np.inf), *trace.constraints.values()], len(quotas), trace.gamma)
     if trace.over_episodes:
         sums, lengths, successes = _by_episode(signals, trace.ends, accounts, quotas)
     else:

@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 
 from sb3_cpo.evaluation import acting_part, kept_distribution
+from sb3_cpo.files import write_atomically
 from sb3_cpo.structure import observation_parts
 
 
@@ -71,7 +72,7 @@ def export_onnx(
     for node in proto.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of the machine that exported it.
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(proto.SerializeToString())
+    write_atomically(path, proto.SerializeToString())
 
 
 def _find_normalizer(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> VecNormalize | None:

@@ -22,7 +22,8 @@ def linearized(rates: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def standard_error(samples: np.ndarray) -> float:
     """The standard error of the mean, or NaN for a single sample."""
-    return float(samples.std(ddof=1)) / len(samples) ** 0.5 if len(samples) > 1 else math.nan
+    shifted = samples - samples[0]  # Equal samples then have no spread from the rounding of their mean.
+    return float(shifted.std(ddof=1)) / len(samples) ** 0.5 if len(samples) > 1 else math.nan
 
 
 def student_interval(samples: np.ndarray) -> Interval:

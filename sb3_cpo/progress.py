@@ -6,8 +6,6 @@ from typing import Any
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.utils import safe_mean
 
-from sb3_cpo.costs import log_name
-
 
 class CostProgressBarCallback(ProgressBarCallback):
     """SB3's progress bar, with one line beside it for the return and for each cost of the latest episodes."""
@@ -37,8 +35,7 @@ def _describe(model: Any) -> list[str]:
     if model.ep_info_buffer:
         lines.append(f"return {safe_mean([episode['r'] for episode in model.ep_info_buffer]):.4g}")
     for key, constraint in model.constraints.items():
-        cost = model.logger.name_to_value.get(log_name("rollout/ep_cost_mean", key))
-        if cost is not None:
+        if (cost := model.recent_costs.get(key)) is not None:
             side = "within" if cost <= constraint.limit else "OVER"
             lines.append(
                 f"{key} {cost:.4g}" + (f", {side} {constraint.limit:g}" if constraint.limit < math.inf else "")

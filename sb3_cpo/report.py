@@ -1,6 +1,7 @@
 """What an evaluation's episodes say about a policy's limits, and which of two policies is better."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -216,8 +217,30 @@ def summarize(
     )
 
 
+def double_episodes(
+    report: ConstraintReport,
+    evaluate: Callable[[int], ConstraintReport],
+    needs_more: Callable[[ConstraintReport], bool],
+    max_episodes: int,
+) -> ConstraintReport:
+    """
+    Double a report's episodes for as long as it needs more.
+
+    :param evaluate: Plays that many further episodes of the same policy, under the same limits.
+    """
+    while 0 < report.n_episodes < max_episodes and needs_more(report):
+        more = evaluate(min(report.n_episodes, max_episodes - report.n_episodes))
+        report = pool(report, more) if more.n_episodes else more
+    return report
+
+
+def is_undecided(report: ConstraintReport) -> bool:
+    """Whether more episodes could change the answer: an interval is across its limit, and none is over."""
+    verdicts = report.verdicts.values()
+    return "across" in verdicts and "over" not in verdicts
+
+
 def pool(first: ConstraintReport, second: ConstraintReport) -> ConstraintReport:
-    """Join two reports on episodes of one policy under the same limits."""
     return summarize(
         np.append(first.episode_rewards, second.episode_rewards),
         np.append(first.episode_lengths, second.episode_lengths),

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sb3_contrib import ARS
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import (
     CallbackList,
@@ -151,6 +152,18 @@ def test_bad_arguments_are_refused_before_training():
     for make in (CostLogCallback, lambda **options: CostEvalCallback(env, **options)):
         with pytest.raises(TypeError, match="must be a number"):
             make(cost_limit="25")
+
+
+def test_ars_has_no_costs_to_log():
+    with pytest.raises(TypeError, match="ARS shows its callbacks no infos"):
+        ARS("LinearPolicy", Scripted()).learn(1, CostLogCallback(1))
+
+
+def test_an_environments_discounted_limit_is_not_measured_with_another_gamma():
+    metadata = {"cost_limit": Constraint(2, "discounted"), "gamma": 0.5}
+    for make in (CostLogCallback, lambda: CostEvalCallback(Monitor(Scripted(metadata=metadata)), eval_freq=1)):
+        with pytest.raises(ValueError, match=r"discounted by 0\.5, but gamma is 0\.99"):
+            A2C("MlpPolicy", Scripted(metadata=metadata)).learn(1, make())
 
 
 KINDS = {"sum": Constraint(1), **{kind: Constraint(1, kind) for kind in ("discounted", "average", "probability")}}

@@ -229,6 +229,10 @@ def test_many_episodes_give_students_interval():
     assert np.ptp(cost_interval(samples)) == pytest.approx(np.ptp(expected), rel=0.1)
 
 
+def test_equal_episodes_have_no_error():
+    assert "a: 0.1 +/- 0, within" in str(report_of(a=([0.1] * 100, 1)))
+
+
 def test_verdicts_and_tails():
     costs = np.arange(1, 21)
     report = report_of(a=(costs, 18), b=(costs, 11), c=(costs, 2), free=(costs, math.inf))

@@ -122,8 +122,8 @@ def to_env(cmdp: CMDP, max_episode_steps: int | None = None) -> gym.Env:
     """
     Make the environment on which ``CPO("MlpPolicy", env, gamma=cmdp.gamma)`` solves the same problem.
 
-    It declares the discounted limits, and reports ``info["cost"]``, or ``"cost_0"``, ``"cost_1"``, ... for several.
-    An episode terminates in a state that only leads to itself, with no reward or cost.
+    It declares the discounted limits and their ``gamma``, and reports ``info["cost"]``, or ``"cost_0"``, ``"cost_1"``,
+    ... for several. An episode terminates in a state that only leads to itself, with no reward or cost.
 
     :param max_episode_steps: When an episode is truncated. By default, once ``gamma ** t`` is 0.0001.
     """
