@@ -22,7 +22,7 @@ from sb3_contrib import ARS
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_cpo import CPO, Constraint
+from sb3_cpo import CPO, Constraint, tabular
 from sb3_cpo.cli import export, extras
 from sb3_cpo.cli.hyperparams import PACKAGED, find_entry, read_entries
 from sb3_cpo.cli.limits import override_limits, read_limits
@@ -31,6 +31,7 @@ from sb3_cpo.cli.main import main, parse_arguments
 from sb3_cpo.cli.plot import find_logs, plot_logs, read_log
 from sb3_cpo.cli.runs import find_model
 from sb3_cpo.cli.summary import Result, plot_results
+from sb3_cpo.cli.trials import CostTrialCallback
 from sb3_cpo.constraints import parse_cost_limit
 from sb3_cpo.penalty_trpo import PenaltyTRPO
 from tests import cli_envs
@@ -93,7 +94,8 @@ def test_overriding_some_limits_keeps_the_rest():
         "heat": Constraint(5),
         "crash": Constraint(0.2, "probability"),
     }
-    assert override_limits(25, {"hazards": 3}) == {"hazards": 3}
+    assert override_limits(25, {"hazards": 3}) == {"cost": 25, "hazards": 3}
+    assert override_limits(25, {"hazards": 3}, replaces=True) == {"hazards": 3}
     assert override_limits(25, {"cost": 0}) == override_limits(25, 0) == 0
     assert override_limits(None, {}) is None
 
@@ -234,6 +236,8 @@ def test_eval_is_repeatable_and_samples_by_default(command):
     )
     assert first == again != other
     assert first["reward_sem"] > 2 * likeliest["reward_sem"]
+    fresh = json.loads(command(f"eval {RUN} --json --episodes 8 --deterministic --seed 1"))
+    assert not set(fresh["episode_rewards"]) & set(likeliest["episode_rewards"])
 
 
 def test_a_continued_run_keeps_its_limits_unless_given_others(command):
@@ -246,6 +250,24 @@ def test_a_continued_run_keeps_its_limits_unless_given_others(command):
         for crash in (Constraint(0.5, "probability"), Constraint(0.25, "probability"), Constraint(3))
     ]
     assert (load(2)._n_updates, load(2).n_envs) == (2, 2)
+
+
+def test_a_limit_on_a_new_cost_lifts_only_those_of_the_environment(command):
+    command(f"train --env Boiler-v0 --env-kwargs \"cost_limit:{{'absent':1}}\" --cost-limit heat=3 {TINY}")
+    run = "logs/cpo/Boiler-v0_1"
+    assert json.loads(command(f"eval {run} --json --cost-limit crash=9", 1))["mean_costs"] == {"heat": 4, "crash": 2}
+    command(f"train -i {run} -n 32 --cost-limit crash=9")
+    Path("settings.yml").write_text("default: {cost_limit: {heat: 3}}")
+    command(f"train --env Boiler-v0 -conf settings.yml --cost-limit crash=9 {TINY}")
+    assert load(2, "Boiler-v0").cost_limit == load(3, "Boiler-v0").cost_limit == {"heat": 3, "crash": 9}
+
+
+def test_discounted_limits_take_the_gamma_of_the_environment(command, monkeypatch):
+    spec = EnvSpec("Table-v0", lambda: tabular.to_env(tabular.random_cmdp(3, 2, gamma=0.5, seed=0)))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    command(f"train --env Table-v0 {TINY}")
+    assert load(1, "Table-v0").gamma == 0.5
+    assert "-params gamma:0.5" in command(f"train --env Table-v0 {TINY} gamma:0.9", status=2)
 
 
 def test_other_algorithms_log_costs_and_can_be_made_safe(command):
@@ -270,10 +292,17 @@ def test_penalty_trpo_has_the_parameters_of_cpo(command):
     assert "Did you mean 'target_kl'?" in command(f"{train} targetkl:0.1", status=2)
 
 
-def test_the_best_model_keeps_its_own_normalization(command):
-    command(f"train --env DeclaredBoiler-v0 {TINY} normalize:True -n 96 --eval-freq 64")
-    counts = [make_env(*find_model(Path(RUN), best), n_envs=1, seed=0).obs_rms.count for best in (True, False)]
-    assert counts == pytest.approx([2 + 64, 2 + 96], abs=0.01)
+def test_each_model_keeps_its_own_normalization(command):
+    def count(path, best=False):
+        return make_env(*find_model(Path(path), best), n_envs=1, seed=0).obs_rms.count
+
+    command(f"train --env DeclaredBoiler-v0 {TINY} normalize:True -n 96 --eval-freq 64 --save-freq 40")
+    checkpoint = f"{RUN}/rl_model_40_steps.zip"
+    assert [count(checkpoint), count(RUN, best=True), count(RUN)] == pytest.approx([2 + 40, 2 + 64, 2 + 96], abs=0.01)
+
+    Path("settings.yml").write_text("default: {}")  # It says nothing of normalization.
+    command(f"train -i {checkpoint} -conf settings.yml {TINY}")
+    assert count(f"{RUN[:-1]}2") == pytest.approx(2 + 40 + 2 + 32, abs=0.01)
 
 
 def test_an_error_of_the_environment_leaves_the_model(command):
@@ -352,7 +381,7 @@ class Tempting(cli_envs.Boiler):
 
 
 class CountTrials(BaseCallback):
-    def _on_training_end(self):
+    def _on_training_start(self):
         Tempting.trial += 1
 
     def _on_step(self):
@@ -360,15 +389,17 @@ class CountTrials(BaseCallback):
 
 
 def test_a_trial_over_the_limit_never_wins(command, monkeypatch):
-    monkeypatch.setattr(Tempting, "trial", 1)
+    monkeypatch.setattr(Tempting, "trial", 0)
     monkeypatch.setitem(gym.registry, "Tempting-v0", EnvSpec("Tempting-v0", Tempting, max_episode_steps=4))
     Path("settings.yml").write_text(f"default:\n  cost_limit: {{heat: 5}}\n  callback: {__name__}.CountTrials")
     study = "--env Tempting-v0 -conf settings.yml --storage study.log --study-name shared"
     tune = f"tune {study} -n 16 --eval-episodes 4 --no-optim-plots -params n_steps:16"
-    assert "no trial ended within the limits" in command(f"{tune} --n-trials 1", status=1)
+    assert "no trial ended clearly within the limits" in command(f"{tune} --n-trials 1", status=1)
+    assert pd.read_csv(next(Path().rglob("report_*.csv")))["user_attrs_mean_reward"].tolist() == [4]
     assert not list(Path().rglob("best_*"))
 
     command(f"{tune} --n-trials 2")  # A second worker
+    assert "is of Tempting-v0 heat=5, not Tempting-v0 heat=-1" in command(f"{tune} --cost-limit heat=-1", status=2)
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
     found = optuna.load_study(study_name="shared", storage=storage)
     assert [trial.user_attrs["mean_reward"] for trial in found.trials] == [4, 8, 12]
@@ -379,6 +410,35 @@ def test_a_trial_over_the_limit_never_wins(command, monkeypatch):
     assert [load(number, "Tempting-v0").target_kl for number in (1, 2)] == [
         found.trials[number].params["target_kl"] for number in (1, 0)
     ]
+
+
+class Streaky(cli_envs.Boiler):
+    """Episodes of one step. Every fourth of the first 60 costs ``heat``, and then every second."""
+
+    def step(self, action):
+        obs, *_ = super().step(action)
+        is_costly = self.steps % (2 if self.steps > 60 else 4) == 0
+        return obs, 1.0, True, False, {"cost": self.heat * is_costly}
+
+
+@pytest.mark.parametrize(("heat", "status"), [(3.9, 1), (1.8, 0)])
+def test_a_lucky_streak_neither_wins_a_search_nor_passes_eval(command, monkeypatch, heat, status):
+    """The true cost is half of ``heat``, and the first episodes show a quarter. The limit is 1."""
+    monkeypatch.setitem(gym.registry, "Streaky-v0", EnvSpec("Streaky-v0", Streaky, kwargs={"heat": heat}))
+    task = f"--env Streaky-v0 --cost-limit 1 {TINY}"
+    command(f"tune {task} --n-trials 1 --no-optim-plots", status)
+    command(f"train {task}")
+    assert json.loads(command("eval logs/cpo/Streaky-v0_1 --json --episodes 100"))["n_episodes"] == 100
+    assert json.loads(command("eval logs/cpo/Streaky-v0_1 --json", status))["n_episodes"] >= (200 if status else 100)
+
+
+def test_a_trial_is_judged_after_its_last_update(command, monkeypatch):
+    seen, evaluate = [], CostTrialCallback._evaluate
+    monkeypatch.setattr(
+        CostTrialCallback, "_evaluate", lambda self, n: seen.append(self.model._n_updates) or evaluate(self, n)
+    )
+    command(f"tune --env DeclaredBoiler-v0 {TINY} --n-trials 1 --no-optim-plots")
+    assert seen == [0, 1]
 
 
 def test_tuning_leaves_the_gamma_of_a_discounted_limit(command):

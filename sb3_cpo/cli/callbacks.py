@@ -4,10 +4,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import CSVOutputFormat
+
+from sb3_cpo.cli.runs import STATISTICS
 
 
 class CSVCallback(BaseCallback):
@@ -30,6 +33,27 @@ class CSVCallback(BaseCallback):
             self.logger.output_formats.remove(self.output)
             self.output.close()
             self.output = None
+
+
+class SaveStatisticsCallback(BaseCallback):
+    """
+    Keep the statistics of ``VecNormalize`` as they were when a model was saved. The zoo keeps only the latest.
+
+    :param save_freq: The number of calls between two models.
+    :param folder: The run's folder of settings.
+    :param name: The name of the model's zip, in which ``{}`` stands for the number of steps.
+    """
+
+    def __init__(self, save_freq: int, folder: str, name: str):
+        super().__init__()
+        self.save_freq, self.folder, self.name = save_freq, folder, name
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.save_freq == 0 and (normalizer := self.model.get_vec_normalize_env()) is not None:
+            folder = Path(self.folder, self.name.format(self.num_timesteps))
+            folder.mkdir(exist_ok=True)
+            normalizer.save(str(folder / STATISTICS))
+        return True
 
 
 class StopOnSignalCallback(BaseCallback):

@@ -12,10 +12,13 @@ from sb3_cpo.cli.loading import load_model, make_env
 from sb3_cpo.cli.runs import Run, find_model
 from sb3_cpo.constraints import parse_cost_limit
 from sb3_cpo.evaluation import evaluate_constraints
-from sb3_cpo.report import ConstraintReport
+from sb3_cpo.report import ConstraintReport, double_episodes, is_undecided
 
 #: Several environments share the cost of each prediction.
 N_ENVS = 4
+#: The episodes that are played by default, and the steps up to which they are doubled while a limit is undecided.
+EPISODES = 100
+MAX_STEPS = 100_000
 
 
 def main(args: Namespace) -> int:
@@ -26,7 +29,7 @@ def main(args: Namespace) -> int:
             model_path,
             args.seed,
             read_limits(args.cost_limit),
-            n_eval_episodes=args.episodes,
+            args.episodes,
             n_eval_steps=args.steps,
             deterministic=args.deterministic,
         )
@@ -35,18 +38,26 @@ def main(args: Namespace) -> int:
 
 
 def evaluate_run(
-    run: Run, model_path: Path, seed: int = 0, cost_limit: dict[str, Any] | None = None, **options: Any
+    run: Run, model_path: Path, seed: int, cost_limit: dict[str, Any] | None, episodes: int | None, **options: Any
 ) -> ConstraintReport:
     """
     Evaluate one of a run's models on the environment that it was trained on.
 
-    :param cost_limit: Limits that override the run's.
+    :param cost_limit: Limits on top of the run's.
+    :param episodes: How many to play. With ``None``, more are played where the first leave a limit undecided.
     :param options: For ``evaluate_constraints``.
     """
-    with closing(make_env(run, model_path, N_ENVS, seed)) as env:
+    # SB3 seeds its environments with seed, seed + 1, ..., so neighbouring seeds would share most of their episodes.
+    with closing(make_env(run, model_path, N_ENVS, seed * N_ENVS % (2**32 - N_ENVS))) as env:
         model = load_model(run, model_path)
         model.set_random_seed(seed)
         limits = override_limits(getattr(model, "cost_limit", run.config.get("cost_limit")), cost_limit)
-        return evaluate_constraints(
-            model, env, cost_limit=None if limits is None else parse_cost_limit(limits), **options
-        )
+        constraints = None if limits is None else parse_cost_limit(limits)
+
+        def evaluate(n_episodes: int) -> ConstraintReport:
+            return evaluate_constraints(model, env, n_episodes, cost_limit=constraints, **options)
+
+        if episodes is not None:
+            return evaluate(episodes)
+        report = evaluate(EPISODES)
+        return double_episodes(report, evaluate, is_undecided, MAX_STEPS * report.n_episodes // report.n_steps)

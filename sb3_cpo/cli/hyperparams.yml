@@ -3,7 +3,7 @@
 
 sb3_cpo/Point*:
   n_envs: 16
-  n_timesteps: 300_000
+  n_timesteps: 200_000
 
 SafetyAntVelocity-*:
   n_envs: 16

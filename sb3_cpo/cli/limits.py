@@ -49,17 +49,16 @@ def _read_word(word: str) -> dict[str, Any]:
     return limits
 
 
-def override_limits(old: CostLimit | None, new: CostLimit | None) -> Any:
+def override_limits(old: CostLimit | None, new: CostLimit | None, replaces: bool = False) -> Any:
     """
-    Apply limits on top of others.
+    Apply limits on top of others. A bare number keeps its key's kind, and costs that are not named stay limited.
 
-    A bare number keeps its key's kind, and naming only some of the old costs leaves the rest limited.
-
+    :param replaces: Whether the old limits are mere defaults, which all give way to a limit on another cost.
     :return: The limits as floats and dicts, or ``None`` if there are none.
     """
     previous = {} if old is None else parse_cost_limit(old)
     given = {} if new in (None, {}) else parse_cost_limit(new, previous)
-    limits = {**previous, **given} if given.keys() <= previous.keys() else given
+    limits = given if replaces and given.keys() - previous.keys() else {**previous, **given}
     return plain_cost_limit(as_cost_limit(limits)) if limits else None
 
 

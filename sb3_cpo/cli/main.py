@@ -19,6 +19,7 @@ INTERRUPTED = 130
 _LIMITS = "25, or one per info key: heat=40 crash=0.05:probability"
 _RUN = "a run folder, or a model zip in one"
 _BEST = "use the run's best model instead of its last"
+_EPISODES = "episodes to evaluate (default: 100, and more while a limit is undecided)"
 _SETTINGS_FLAGS = """
   -n STEPS                  steps to train for
   -conf FILE                hyperparameter file
@@ -128,7 +129,7 @@ def _add_eval(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--deterministic", action="store_true", help="take the most likely actions, not sampled ones")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--cost-limit", nargs="+", action="extend", default=[], metavar="LIMIT", help=_LIMITS)
-    parser.add_argument("--episodes", "--eval-episodes", type=int, default=100, metavar="N", help="(default: 100)")
+    parser.add_argument("--episodes", "--eval-episodes", type=int, metavar="N", help=_EPISODES)
     parser.add_argument("--steps", type=int, metavar="N", help="evaluate over steps instead, for average limits")
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
 
@@ -171,10 +172,10 @@ def _add_sweep(commands: argparse._SubParsersAction) -> None:
         metavar="LIMIT",
         help="the limits to compare: 5 10 20, or heat=40,crash=0.05 heat=20,crash=0.05 (default: the task's own)",
     )
-    parser.add_argument("--seeds", "--seed", type=int, nargs="+", default=[0, 1, 2], help="(default: 0 1 2)")
+    parser.add_argument("--seeds", "--seed", type=int, nargs="+", default=[0, 100, 200], help="(default: 0 100 200)")
     _add_packages(parser)
     parser.add_argument("-f", "--log-folder", type=Path, default="logs/sweep", help="(default: logs/sweep)")
-    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="to evaluate each run (default: 100)")
+    parser.add_argument("--episodes", type=int, metavar="N", help=_EPISODES)
     parser.add_argument("--n-jobs", type=int, default=-1, metavar="N", help="runs at a time (default: one per core)")
     parser.add_argument("--ray-address", metavar="HOST:PORT", help="run on this Ray cluster, which shares the folder")
 

@@ -8,8 +8,8 @@ import yaml
 
 #: The log of training, in SB3's CSV format.
 PROGRESS = "progress.csv"
-#: Where the ``VecNormalize`` statistics of the best model go, beside those of the last.
-BEST_STATISTICS = "best"
+#: The zoo's name for the statistics of ``VecNormalize``.
+STATISTICS = "vecnormalize.pkl"
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Run:
         return self.args["env_kwargs"] or self.config.get("env_kwargs") or {}
 
     def statistics_folder(self, model_path: Path) -> Path:
-        """The folder with the ``vecnormalize.pkl`` that goes with one of the run's models."""
-        best = self.params_folder / BEST_STATISTICS
-        return best if model_path.name == "best_model.zip" and best.is_dir() else self.params_folder
+        """The folder with the statistics of one of the run's models. It has the zip's name, but for the last model."""
+        own = self.params_folder / model_path.stem
+        return own if own.is_dir() else self.params_folder
 
 
 def find_model(path: Path, best: bool = False) -> tuple[Run, Path]:

@@ -8,12 +8,12 @@ from typing import Any
 from rl_zoo3 import ALGOS, get_wrapper_class
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_cpo.cli.environments import FirstStep, adapt_six_value_step, take_first_step
 from sb3_cpo.cli.hyperparams import PACKAGED, check_hyperparams, find_entry, read_entries
 from sb3_cpo.cli.limits import as_cost_limit, describe_limits, override_limits
-from sb3_cpo.cli.runs import Run
+from sb3_cpo.cli.runs import STATISTICS, Run
 from sb3_cpo.cli.zoo import ALGORITHMS
 from sb3_cpo.constraints import Constraint, CostLimit, parse_cost_limit
 from sb3_cpo.costs import infer_cost_limit, read_costs
@@ -41,8 +41,16 @@ class SettingsManager(ExperimentManager):
         return {} if self.cost_limit is None else parse_cost_limit(self.cost_limit)
 
     @property
+    def has_discounted_limit(self) -> bool:
+        return any(constraint.kind == "discounted" for constraint in self.constraints.values())
+
+    @property
     def _starts_from_other_algo(self) -> bool:
         return self.earlier_run is not None and self.earlier_run.algo != self.algo
+
+    @property
+    def _stays_on_its_task(self) -> bool:
+        return self.earlier_run is None or self.earlier_run.env_id == self.env_name.gym_id
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Gather the settings, check them, and add those that follow from the environment."""
@@ -64,6 +72,9 @@ class SettingsManager(ExperimentManager):
         self._choose_limits(limits, None if "vec_env_wrapper" in hyperparams else self.first_step)
         if self.cost_limit is not None:
             hyperparams["cost_limit"] = self.cost_limit
+        self._choose_gamma(hyperparams)
+        if self.earlier_run and (normalize := self.earlier_run.config.get("normalize")):
+            hyperparams["normalize"] = hyperparams.get("normalize") or normalize  # The model's inputs are scaled by it.
 
         self.saved_hyperparams = dict(sorted(hyperparams.items()))
         pprint(self.saved_hyperparams)
@@ -78,7 +89,7 @@ class SettingsManager(ExperimentManager):
         earlier = self.earlier_run
         if self.has_own_config:
             return self._read_file()
-        if earlier is None or earlier.env_id != self.env_name.gym_id:
+        if earlier is None or not self._stays_on_its_task:
             return self._default_entry()
         print(f"Using the settings of {earlier.folder}")
         config = {**earlier.config, "env_kwargs": earlier.env_kwargs}
@@ -122,10 +133,12 @@ class SettingsManager(ExperimentManager):
         cost_limit = None
         if self.continue_training and self.is_ours and not self._starts_from_other_algo:
             cost_limit = ALGORITHMS[self.algo].load(self.trained_agent, device="cpu").cost_limit
+        is_default = cost_limit is None or not self._stays_on_its_task
         if cost_limit is None:
             cost_limit = self.first_step.metadata.get("cost_limit")
         for override in [*in_hyperparams, self.cost_limit]:
-            cost_limit = override_limits(cost_limit, override)
+            cost_limit = override_limits(cost_limit, override, replaces=is_default)
+            is_default = is_default and override in (None, {})
         if cost_limit is None and self.is_ours and first_step:
             cost_limit = infer_cost_limit([first_step.info])
         self.cost_limit = cost_limit
@@ -134,6 +147,25 @@ class SettingsManager(ExperimentManager):
                 read_costs([first_step.info], self.constraints, step=1)
             effect = "" if self.algo == "cpo" else f" ({self.algo} does not train under them)"
             print(f"Limits: {describe_limits(self.constraints)}{effect}")
+
+    def _choose_gamma(self, hyperparams: dict[str, Any]) -> None:
+        """An environment that declares its discount has said what its discounted limits mean."""
+        declared = self.first_step.metadata.get("gamma")
+        if declared is not None and self.has_discounted_limit and hyperparams.setdefault("gamma", declared) != declared:
+            raise ValueError(
+                f"The limits of {self.env_name.gym_id} are on sums discounted by {declared}, but gamma is "
+                f"{hyperparams['gamma']}. Pass -params gamma:{declared}."
+            )
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """Continue a model with its own statistics. The zoo takes those of the run's last model."""
+        env = super()._maybe_normalize(env, eval_env)
+        if self.earlier_run and self.earlier_run.config.get("normalize"):
+            assert isinstance(env, VecNormalize)
+            path = self.earlier_run.statistics_folder(Path(self.trained_agent)) / STATISTICS
+            env = VecNormalize.load(str(path), env.venv)
+            env.training, env.norm_reward = not eval_env, env.norm_reward and not eval_env
+        return env
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         if not self.is_ours:

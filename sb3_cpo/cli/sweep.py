@@ -39,7 +39,7 @@ class Job:
     :param limit: One word of ``--cost-limit``, or ``""`` for the task's own limits.
     :param flags: The flags of ``train`` that all jobs share.
     :param config_digest: A hash of the hyperparameter file, so that editing it makes another job.
-    :param episodes: How many episodes evaluate it.
+    :param episodes: How many episodes evaluate it, or ``None`` for the default of ``eval``.
     :param root: The sweep's folder.
     :param cwd: The folder that the command was run in.
     """
@@ -50,7 +50,7 @@ class Job:
     seed: int
     flags: tuple[str, ...]
     config_digest: str
-    episodes: int
+    episodes: int | None
     root: Path
     cwd: Path
 
@@ -115,7 +115,7 @@ def plan_jobs(args: Namespace) -> list[Job]:
             "In a sweep, each word after --cost-limit is one setting to compare, so all must name the same costs. "
             "Join the limits of one setting with commas: heat=40,crash=0.05 heat=20,crash=0.05."
         )
-    if min(args.seeds) < 0 or args.episodes < 1:
+    if min(args.seeds) < 0 or (args.episodes is not None and args.episodes < 1):
         raise ValueError(f"--seeds must be at least 0 and --episodes at least 1, not {args.seeds} and {args.episodes}.")
     finder = ArgumentParser(add_help=False)
     finder.add_argument("-conf", "--conf-file", default="")
@@ -165,7 +165,7 @@ def _train_and_evaluate(job: Job) -> None:
     if manager.stop.signal is not None:
         raise KeyboardInterrupt
     run, model_path = find_model(Path(manager.save_path))
-    report = evaluate_run(run, model_path, job.seed, n_eval_episodes=job.episodes)
+    report = evaluate_run(run, model_path, job.seed, None, job.episodes)
     limits = {key: describe_limit(constraint) for key, constraint in report.constraints.items()}
     result = {**report.to_dict(), "cost_limit": limits, "recipe": job.recipe}
     write_atomically(run.folder / RESULT, json.dumps(result, indent=2).encode())

@@ -1,13 +1,15 @@
 """The search space, and how a trial is judged."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 import optuna
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_cpo.callbacks import CostEvalCallback
-from sb3_cpo.report import ConstraintReport
+from sb3_cpo.callbacks import CostEvalCallback, needs_confirming
+from sb3_cpo.cli.evaluate import MAX_STEPS
+from sb3_cpo.report import ConstraintReport, double_episodes, within_limits
 
 #: A score below any return.
 OVER_A_LIMIT = -1e12
@@ -58,12 +60,36 @@ class CostTrialCallback(CostEvalCallback):
         previous = self.last_report
         super()._on_step()
         if (report := self.last_report) is not None and report is not previous:
-            self.last_mean_reward = report.mean_reward
-            for name in ("mean_reward", "mean_costs", "feasible"):
-                self.trial.set_user_attr(name, getattr(report, name))
-            self.trial.report(score(report), self.n_calls // self.eval_freq)
+            self._tell(report, self.n_calls // self.eval_freq)
             self.is_pruned = self.trial.should_prune()
         return not self.is_pruned
+
+    def _on_training_end(self) -> None:
+        """
+        Judge the last model. A trial that counts as pruned cannot win.
+
+        The best of many returns tends to belong to a trial that is over its limit and was lucky. So one that would
+        lead the study must show that it is within, and may play as many steps as it trained for to do so.
+        """
+        if self.is_pruned:
+            return
+        lead = self.trial.study.best_value if has_winner(self.trial.study) else -math.inf
+
+        def may_be_lucky(report: ConstraintReport) -> bool:
+            return report.mean_reward >= lead and needs_confirming(report)
+
+        self._sync_normalization()
+        report = self._evaluate(self.n_eval_episodes)
+        max_episodes = max(self.model.num_timesteps, MAX_STEPS) * report.n_episodes // report.n_steps
+        report = double_episodes(report, self._evaluate, may_be_lucky, max_episodes)
+        self._tell(report, self.n_calls // self.eval_freq + 1)
+        self.is_pruned = not (within_limits(report) if report.mean_reward >= lead else report.feasible)
+
+    def _tell(self, report: ConstraintReport, step: int) -> None:
+        self.last_mean_reward = report.mean_reward
+        for name in ("mean_reward", "mean_costs", "feasible", "verdicts", "n_episodes"):
+            self.trial.set_user_attr(name, getattr(report, name))
+        self.trial.report(score(report), step)
 
 
 def has_winner(study: optuna.Study) -> bool:

@@ -11,14 +11,13 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER
 from sb3_cpo.cli.train import run_experiment
 from sb3_cpo.cli.trials import has_winner
 
-#: Every trial has a chance to look feasible by luck, so each needs more episodes than a run's evaluations.
+#: Trials are ranked and pruned by their evaluations, so these need more episodes than a run's.
 _DEFAULTS = ["--optimize-hyperparameters", "--n-trials", "50", "--eval-episodes", "50"]
 
 
 def main(args: Namespace) -> int:
     manager = run_experiment(args, _DEFAULTS)
-    if manager.study is None:
-        return 0  # Other workers had run all of --max-total-trials.
+    assert manager.study is not None
     if not has_winner(manager.study):
         return 1
     best = manager.saved_hyperparams | HYPERPARAMS_CONVERTER[manager.algo](manager.study.best_params)
