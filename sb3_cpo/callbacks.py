@@ -26,7 +26,7 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
-from sb3_cpo.constraints import Constraint, CostLimit, parse_cost_limit
+from sb3_cpo.constraints import Constraint, CostLimit, kinds_of, parse_cost_limit
 from sb3_cpo.costs import choose_constraints, log_name, make_room_in_log, read_costs
 from sb3_cpo.evaluation import check_count, discount, evaluate_constraints, is_training_env
 from sb3_cpo.report import ConstraintReport, double_episodes, is_undecided, rank_report, within_limits
@@ -145,7 +145,7 @@ class CostEvalCallback(EvalCallback):
         """Judge the best model by the present limits, or forget it if its evaluation measured other costs."""
         if self.best_report is None or self.best_report.constraints == constraints:
             return
-        is_comparable = _kinds(self.best_report.constraints) == _kinds(constraints)
+        is_comparable = kinds_of(self.best_report.constraints) == kinds_of(constraints)
         self._set_best(dataclasses.replace(self.best_report, constraints=constraints) if is_comparable else None)
         self._restart_patience()
 
@@ -229,10 +229,6 @@ def needs_confirming(report: ConstraintReport) -> bool:
     """Whether a report has limits, and too few episodes to tell whether they are kept."""
     is_limited = any(constraint.limit < np.inf for constraint in report.constraints.values())
     return is_limited and (report.n_episodes < MIN_BEST_EPISODES or is_undecided(report))
-
-
-def _kinds(constraints: dict[str, Constraint]) -> dict[str, str]:
-    return {key: constraint.kind for key, constraint in constraints.items()}
 
 
 def _flatten(callback: BaseCallback | None) -> Iterator[BaseCallback | None]:

@@ -98,3 +98,8 @@ def plain_cost_limit(cost_limit: CostLimit, previous: Mapping[str, Constraint] |
         for key, constraint in parse_cost_limit(cost_limit, previous).items()
     }
     return plain[DEFAULT_KEY] if _is_single(cost_limit) else plain
+
+
+def kinds_of(constraints: Mapping[str, Constraint]) -> dict[str, str]:
+    """What is limited for each key. Figures are comparable between two sets of limits if this is the same."""
+    return {key: constraint.kind for key, constraint in constraints.items()}

@@ -19,7 +19,7 @@ from sb3_cpo.costs import log_name
 from sb3_cpo.critics import fit_critic, is_flat
 from sb3_cpo.notices import warn_if_no_episode_ended, warn_if_over
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
-from sb3_cpo.planning import Plan, Safeguards, clarity, effective_damping, plan_step, trace_lambdas
+from sb3_cpo.planning import Plan, Safeguards, extra_damping, plan_step, trace_lambdas, whitening
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
@@ -56,7 +56,7 @@ class CPO(CostOnPolicyAlgorithm):
         It shapes the estimate of a cost's slope, not what is limited
     :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
         whose solver is preconditioned, and 8 otherwise
-    :param cg_damping: Damping added to the Fisher matrix. It is up to 5 times more while gradients are mostly noise
+    :param cg_damping: Damping added to the Fisher matrix. It is raised while a rollout says little
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
     :param n_critic_updates: Number of passes over the rollout for the critics
@@ -228,7 +228,7 @@ class CPO(CostOnPolicyAlgorithm):
             layers.append(self.cost_predictor.network.layers[0])
             are_new.append(not self.cost_predictor.is_fitted)
         scaler.update(observations, layers, are_new)
-        with scaler.standardized(observations, layers, clarity(self.signal_share)) as standardized:
+        with scaler.standardized(observations, layers, whitening(self.signal_share, self._n_updates)) as standardized:
             yield standardized
 
     def _measure_costs(self) -> Measurement:
@@ -269,7 +269,9 @@ class CPO(CostOnPolicyAlgorithm):
         n_samples = len(surrogate.actions)
         halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
         subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
-        damping = effective_damping(self.cg_damping, self.signal_share, self.safeguards)
+        damping = self.cg_damping
+        if self.safeguards.small_steps:
+            damping *= extra_damping(self.cost_tracker, self._limits, self.signal_share)
         rough = make_fisher_product(self.policy, surrogate.parameters, subset)
         solve = partial(
             natural_gradients,

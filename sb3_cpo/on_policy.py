@@ -16,14 +16,12 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_cpo.buffers import CostRolloutBuffer, DictCostRolloutBuffer
-from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, parse_cost_limit, plain_cost_limit
+from sb3_cpo.constraints import DEFAULT_KEY, Constraint, CostLimit, kinds_of, parse_cost_limit, plain_cost_limit
 from sb3_cpo.costs import (
     check_declared_gamma,
     check_wrapped_costs_are_limited,
     declared_cost_limit,
     infer_cost_limit,
-    log_name,
-    make_room_in_log,
     read_costs,
 )
 from sb3_cpo.critics import CostCritic, clear_head
@@ -31,6 +29,7 @@ from sb3_cpo.interruptions import all_or_nothing
 from sb3_cpo.pretrained import start_from
 from sb3_cpo.progress import CostProgressBarCallback
 from sb3_cpo.rollout.acting import make_actor, to_env_actions
+from sb3_cpo.rollout.cost_log import add_costs, recent_costs, record_costs
 from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 from sb3_cpo.saving import SavableAlgorithm
@@ -97,7 +96,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             check_spaces(self.observation_space, self.action_space)
             self._check_limits_against(self.env)
             # A limit that is left to the first step will be on the default key, if there is one at all.
-            self._kinds = _kinds(self.constraints or parse_cost_limit(0))
+            self._kinds = kinds_of(self.constraints or parse_cost_limit(0))
         if _init_setup_model:
             self._setup_model()
 
@@ -220,11 +219,11 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
 
     def _costs_changed(self) -> bool:
         """Whether ``cost_limit`` now names other keys or kinds than the last rollout had."""
-        return _kinds(self.constraints) != self._kinds
+        return kinds_of(self.constraints) != self._kinds
 
     @all_or_nothing
     def _follow_costs(self) -> None:
-        self._setup_costs(_kinds(self.constraints))
+        self._setup_costs(kinds_of(self.constraints))
 
     @all_or_nothing
     def _infer_limit(self, infos: list[dict[str, Any]]) -> None:
@@ -327,16 +326,9 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         """Enter steps in the episode accounts and in the log."""
         self.ledger, self._accounts = accounts.book(costs, dones), accounts
         self._episode_costs.extend(self.ledger.totals[dones])
-        self.recent_costs = {}
-        make_room_in_log(self.logger, constraints)
-        for index, (key, constraint) in enumerate(constraints.items()):
-            self.total_costs[key] = self.total_costs.get(key, 0.0) + float(costs[..., index].sum())
-            self.logger.record(log_name("rollout/total_cost", key), self.total_costs[key])
-            self.logger.record(log_name("rollout/cost_limit", key), constraint.limit)
-            recent = costs if constraint.kind == "average" else np.array(self._episode_costs)
-            if recent.size:
-                self.recent_costs[key] = float(recent[..., index].mean())
-                self.logger.record(log_name("rollout/ep_cost_mean", key), self.recent_costs[key])
+        self.total_costs = add_costs(self.total_costs, constraints, costs)
+        self.recent_costs = recent_costs(constraints, costs, self._episode_costs)
+        record_costs(self.logger, constraints, self.total_costs, self.recent_costs)
 
     def _shape_rollout(self) -> None:
         """A subclass may change the buffer's rewards or the ledger's signals here, after they have been logged."""
@@ -390,7 +382,3 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
         return [*state_dicts, "cost_critic", "cost_optimizer"], variables
-
-
-def _kinds(constraints: dict[str, Constraint]) -> dict[str, str]:
-    return {key: constraint.kind for key, constraint in constraints.items()}

@@ -26,6 +26,10 @@ WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 120
 FINAL_KL = 0.05
 #: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
 PRECISION, MIN_RELIABILITY = 0.3, 0.2
+#: The number of updates over which whitening sets in.
+WHITENING_UPDATES = 30
+#: The damping grows as the reliability to the minus this power.
+DAMPING_POWER = 2.2
 #: Gradients count as noise up to the first of these shares of signal, and as clear from the second.
 CLEAR_SHARES = 0.05, 0.15
 #: The factors on the damping and on the trust region for gradients that count as noise.
@@ -111,9 +115,16 @@ def clarity(signal_share: SignalShare) -> float:
     return float(np.interp(signal_share.leading, CLEAR_SHARES, [0, 1]))
 
 
-def effective_damping(cg_damping: float, signal_share: SignalShare, use: Safeguards) -> float:
-    """The damping, which is raised while the gradients are mostly noise."""
-    return cg_damping * MAX_EXTRA_DAMPING ** (use.small_steps * (1 - clarity(signal_share)))
+def whitening(signal_share: SignalShare, n_updates: int) -> float:
+    """How far to whiten the observations. It sets in slowly: a new policy would settle on the first habit that pays."""
+    return clarity(signal_share) * min(n_updates / WHITENING_UPDATES, 1) ** 2
+
+
+def extra_damping(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
+    """The factor on the damping. It keeps steps out of faint directions while a rollout says little about those."""
+    for_costs = reliability(tracker, limits).min(initial=1.0) ** -DAMPING_POWER
+    weight = clarity(signal_share)
+    return MAX_EXTRA_DAMPING ** (1 - weight) * for_costs**weight
 
 
 def step_share(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:

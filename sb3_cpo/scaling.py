@@ -21,8 +21,9 @@ from torch import nn
 
 from sb3_cpo.structure import actor_layers, is_stock, observation_parts
 
-#: A feature whose spread grows by more than this factor in one update was only jitter before.
-MAX_GROWTH = 10
+#: A feature whose spread grows by more than this factor in one update was only jitter before,
+#: unless no more than this share of its values lie that far out.
+MAX_GROWTH, MAX_OUTLIERS = 10, 0.005
 #: Added to the correlation matrix before whitening, so that no direction is stretched more than tenfold.
 RIDGE = 0.01
 #: With more features than this, each is scaled by itself. Saved models depend on it.
@@ -149,7 +150,11 @@ class ObservationScaler(nn.Module):
             layers, are_new = layers[1:], are_new[1:]
         old_mean, old_std, varied = self.mean.clone(), self.std, self.std == self.var.sqrt()
         self._add(observations)
-        shrink = th.where(varied & (self.std > MAX_GROWTH * old_std), old_std / self.std, 1.0)
+        woke_up = varied & (self.std > MAX_GROWTH * old_std)
+        if woke_up.any():  # A few outliers say nothing against the weights.
+            far = (self._gather(observations) - old_mean[self.indices]).abs() > MAX_GROWTH * old_std[self.indices]
+            woke_up[self.indices] &= far.double().mean(dim=0) > MAX_OUTLIERS
+        shrink = th.where(woke_up, old_std / self.std, 1.0)
         for layer, is_new in zip(layers, are_new, strict=True):
             shift, scale = (-self.mean / self.std, 1 / self.std) if is_new else (old_mean * (1 - shrink), shrink)
             _assign(layer, *compose(*_snapshot(layer), shift, scale))

@@ -183,3 +183,11 @@ def test_whitening_decorrelates_and_changes_no_output():
         nn.init.normal_(layer.weight)
         trained = layer(white).detach()
     th.testing.assert_close(layer(obs), trained, atol=2e-3, rtol=0)
+
+
+def test_an_outlier_rescales_no_weight():
+    scaler, layer, obs = ObservationScaler(random_policy("box")), nn.Linear(5, 4), th.randn(1000, 5)
+    scaler.update(obs, [layer], [True])
+    before, obs[0, 0] = layer.weight.detach().clone(), 1e4
+    scaler.update(obs, [layer], [False])
+    assert th.equal(layer.weight, before)
