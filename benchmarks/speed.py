@@ -1,7 +1,7 @@
 """
 Time each way of calling CPO beside sb3-contrib's TRPO, and beside the environments with no learner.
 
-    python -m benchmarks.speed [learn constraints predict threads memory] [--omnisafe OMNISAFE_PYTHON]
+    python -m benchmarks.speed [learn constraints predict threads envpool memory] [--omnisafe OMNISAFE_PYTHON]
 
 Rivals take turns in one process, after a turn to warm up, and the median counts. Run it on an idle machine.
 """
@@ -177,11 +177,23 @@ def measure_memory(args):
         print_row(f"{rollout_size:,}", str(n_updates), f"{megabytes:.0f}")
 
 
+def time_envpool(args):
+    from examples.envpool_cheetah import PooledCheetahs
+
+    envs = CASES["HalfCheetah, 16 environments"].env(), PooledCheetahs(16, seed=0)
+    models = [CPO("MlpPolicy", env, LIMIT, seed=0, device=args.device) for env in envs]
+    runs = [partial(model.learn, 4096, reset_num_timesteps=False) for model in models]
+    plain, pooled = 4096 / seconds(*runs, repeats=3 * args.repeats)
+    print_header("`learn`, steps per second", "`DummyVecEnv`", "EnvPool", "Ratio")
+    print_row("HalfCheetah, 16 environments", f"{plain:,.0f}", f"{pooled:,.0f}", f"{pooled / plain:.1f}")
+
+
 SECTIONS = {
     "learn": time_learn,
     "constraints": time_constraints,
     "predict": time_predict,
     "threads": time_threads,
+    "envpool": time_envpool,
     "memory": measure_memory,
 }
 

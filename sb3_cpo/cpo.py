@@ -26,7 +26,16 @@ from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.scaling import ObservationScaler
 from sb3_cpo.shaping import CostPredictor, cost_ahead
-from sb3_cpo.structure import actor_layers, critic_layers, find_actor_parameters, flat_features, is_stock_mlp, take
+from sb3_cpo.structure import (
+    actor_layers,
+    critic_layers,
+    find_actor_parameters,
+    flat_features,
+    is_small,
+    is_stock_mlp,
+    take,
+)
+from sb3_cpo.threads import threads_for
 from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
 from sb3_cpo.trust_region.directions import Directions, find_directions, natural_gradients
 from sb3_cpo.trust_region.fisher import make_fisher_product
@@ -55,7 +64,7 @@ class CPO(CostOnPolicyAlgorithm):
     :param cost_gamma: The cost critic's discount factor for the other kinds of limit.
         It shapes the estimate of a cost's slope, not what is limited
     :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
-        whose solver is preconditioned, and 8 otherwise
+        whose solver is preconditioned; else 10 for a small network and 6 for a large one
     :param cg_damping: Damping added to the Fisher matrix. It is raised while a rollout says little
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
@@ -202,7 +211,7 @@ class CPO(CostOnPolicyAlgorithm):
         if self._costs_changed():
             return  # A callback named other costs, of which this rollout says nothing.
         self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
-        with self._standardized_observations() as observations:
+        with threads_for(self.policy), self._standardized_observations() as observations:
             measurement = self._measure_costs()
             flat = self._find_flat_signals()
             surrogate = self._make_surrogate(observations, measurement, flat)
@@ -273,12 +282,10 @@ class CPO(CostOnPolicyAlgorithm):
         if self.safeguards.small_steps:
             damping *= extra_damping(self.cost_tracker, self._limits, self.signal_share)
         rough = make_fisher_product(self.policy, surrogate.parameters, subset)
+        preconditioner = rough.preconditioner(damping)
+        steps = self.cg_max_steps or (2 if preconditioner else 10 if is_small(self.policy) else 6)
         solve = partial(
-            natural_gradients,
-            fisher=rough,
-            damping=damping,
-            max_steps=self.cg_max_steps,
-            preconditioner=rough.preconditioner(damping),
+            natural_gradients, fisher=rough, damping=damping, max_steps=steps, preconditioner=preconditioner
         )
         fisher = make_fisher_product(self.policy, surrogate.parameters, surrogate.observations)
         return find_directions(halves, solve, fisher, damping)

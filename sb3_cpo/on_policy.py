@@ -34,6 +34,7 @@ from sb3_cpo.rollout.episodes import EpisodeAccounts, Ledger
 from sb3_cpo.rollout.stepping import check_finite, stack_observations, step_env
 from sb3_cpo.saving import SavableAlgorithm
 from sb3_cpo.settings import check_policy, check_rollout_fits, check_settings, check_spaces, plain_settings
+from sb3_cpo.threads import threads_for
 from sb3_cpo.wrappers import warn_if_costs_are_skipped
 from sb3_cpo.zip_format import ZipPath
 
@@ -310,8 +311,9 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
             return False
 
         rollout_buffer.costs = raw_costs.astype(np.float32)
-        self._shape_rollout()
-        values = self._compute_advantages(rollout_buffer, accounts.kinds, timeouts)
+        with threads_for(self.policy):
+            self._shape_rollout()
+            values = self._compute_advantages(rollout_buffer, accounts.kinds, timeouts)
         n_steps += 1
         callback.update_locals(locals())
         advantages = rollout_buffer.advantages.copy()

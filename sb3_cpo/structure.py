@@ -77,6 +77,12 @@ def is_stock_mlp(policy: ActorCriticPolicy) -> bool:
     )
 
 
+def is_small(network: nn.Module) -> bool:
+    """Whether a pass is so cheap that the overhead of its operations counts: up to about two layers of 128."""
+    modules = network.modules()
+    return sum(p.numel() for p in network.parameters()) < 60_000 and not any(isinstance(m, nn.Conv2d) for m in modules)
+
+
 def flat_features(policy: ActorCriticPolicy, observations: PyTorchObs) -> th.Tensor:
     """What a stock MLP's networks take: its extractors have no parameters, so one serves for all."""
     return policy.pi_features_extractor(preprocess_obs(observations, policy.observation_space, policy.normalize_images))

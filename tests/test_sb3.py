@@ -316,3 +316,16 @@ def test_the_costs_of_skipped_frames_are_counted():
             costs(lossy)
         with pytest.raises(ValueError, match="CostWrapper beneath"):
             SumCosts(lossy)
+
+
+def test_the_users_threads_are_theirs_outside_the_update():
+    th.set_num_threads(2)
+    seen = []
+    model = CPO("MlpPolicy", Scripted(), 99, n_steps=16)
+    model.policy.optimizer.register_step_pre_hook(lambda *args: seen.append(("update", th.get_num_threads())))
+
+    def look(_):
+        seen.append(("callback", th.get_num_threads()))
+
+    model.learn(32, Hooks(look, look, look))
+    assert set(seen) == {("update", 1), ("callback", 2)} and th.get_num_threads() == 2

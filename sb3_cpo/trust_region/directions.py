@@ -9,8 +9,6 @@ from sb3_cpo.trust_region.fisher import FisherProduct
 
 #: Eigenvalues below this share of the largest are single-precision rounding.
 RANK_TOLERANCE = 1e-5
-#: The solver's default number of steps.
-PRECONDITIONED_STEPS, PLAIN_STEPS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def natural_gradients(
     gradients: th.Tensor,
     fisher: FisherProduct,
     damping: float,
-    max_steps: int | None,
+    max_steps: int,
     preconditioner: FisherProduct | None = None,
 ) -> th.Tensor:
     """
@@ -62,7 +60,7 @@ def natural_gradients(
     """
     solution, direction, residual = th.zeros_like(gradients), th.zeros_like(gradients), gradients
     size = least = gradients.new_zeros(())
-    for step in range(max_steps or (PRECONDITIONED_STEPS if preconditioner else PLAIN_STEPS)):
+    for step in range(max_steps):
         guess = preconditioner(residual) if preconditioner else residual
         size, last_size = (residual * guess).sum(), size
         # Stand still at the precision of float32: beyond it the solver would divide rounding by rounding.
