@@ -115,7 +115,7 @@ def clarity(signal_share: SignalShare) -> float:
     return float(np.interp(signal_share.leading, CLEAR_SHARES, [0, 1]))
 
 
-def whitening(signal_share: SignalShare, n_updates: int) -> float:
+def whitening(signal_share: SignalShare, n_updates: float) -> float:
     """How far to whiten the observations. It sets in slowly: a new policy would settle on the first habit that pays."""
     return clarity(signal_share) * min(n_updates / WHITENING_UPDATES, 1) ** 2
 

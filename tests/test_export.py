@@ -20,7 +20,7 @@ def shaken(model):
     """Give a new model actions that vary, and that reach their bounds."""
     with th.no_grad():
         for parameter in model.policy.parameters():
-            parameter += 0.3 * th.randn_like(parameter) / parameter.shape[-1] ** 0.5
+            parameter += 0.3 * parameter.ndim**2 * th.randn_like(parameter) / parameter.shape[-1] ** 0.5
     return model
 
 

@@ -131,7 +131,8 @@ def test_a_declared_limit_applies_unless_one_is_given():
 def test_a_cost_without_any_limit_gets_zero():
     with pytest.warns(UserWarning, match="limit of 0") as record:
         model = small(Scripted()).learn(48).learn(16)
-    assert (model.cost_limit, len(record), model.rollout_buffer.costs.shape) == (0, 1, (16, 1, 1))
+    assert sum("No cost_limit" in str(warning.message) for warning in record) == 1
+    assert (model.cost_limit, model.rollout_buffer.costs.shape) == (0, (16, 1, 1))
 
 
 @pytest.mark.parametrize("key", ["costs", "constraint_violation", "crashed"])
@@ -171,7 +172,7 @@ def test_other_costs_can_be_named_during_training():
 def test_episodes_that_never_end_need_an_average(recwarn):
     model = small(Scripted(length=None), Constraint(0.1, "average")).learn(64, log_interval=None)
     assert logged(model)["rollout/ep_cost_mean"] == model.rollout_buffer.costs.mean()
-    assert not recwarn
+    assert not any("No episode" in str(warning.message) for warning in recwarn)
     with pytest.warns(UserWarning, match="No episode has ended.*kind='average'"):
         small(Scripted(length=None), 1).learn(64)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import TimeLimit
 from numpy.typing import ArrayLike
 from scipy import sparse
 
@@ -65,7 +65,8 @@ def _as_cost(value: Any, state: int, action: int) -> float:
 
 def _unwrap(env: Any) -> Any:
     """The environment that holds the table, provided that the table tells all."""
-    while isinstance(env, TimeLimit | OrderEnforcing | PassiveEnvChecker):
+    # By name, since importing RL Zoo replaces ``TimeLimit`` with a subclass in some of Gymnasium's modules only.
+    while {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker"} & {base.__name__ for base in type(env).__mro__}:
         env = env.env
     if isinstance(env, gym.Wrapper):
         raise ValueError(
