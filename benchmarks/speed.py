@@ -88,7 +88,14 @@ def time_learn(args):
         print_row(name, f"{cpo:,.0f}", f"{trpo:,.0f}", f"{cpo / trpo:.1f}", f"{bare:,.0f}", f"{cpo / bare:.0%}")
         if args.omnisafe and name.startswith("HalfCheetah"):
             peer = omnisafe_rate(args.omnisafe)
-            print_row("The same, against OmniSafe's CPO", f"{cpo:,.0f}", f"{peer:,.0f}", f"{cpo / peer:.1f}", "", "")
+            print_row(
+                "The same, with OmniSafe's CPO in TRPO's place",
+                f"{cpo:,.0f}",
+                f"{peer:,.0f}",
+                f"{cpo / peer:.1f}",
+                "",
+                "",
+            )
 
 
 class TimedCPO(CPO):

@@ -28,12 +28,10 @@ FINAL_KL = 0.05
 PRECISION, MIN_RELIABILITY = 0.3, 0.2
 #: The number of updates over which whitening sets in.
 WHITENING_UPDATES = 30
-#: The damping grows as the reliability to the minus this power.
-DAMPING_POWER = 2.2
+#: The damping grows as one over the reliability, to a power that is higher by this when observations are whitened.
+WHITENED_DAMPING = 1.2
 #: Gradients count as noise up to the first of these shares of signal, and as clear from the second.
 CLEAR_SHARES = 0.05, 0.15
-#: The factors on the damping and on the trust region for gradients that count as noise.
-MAX_EXTRA_DAMPING, MIN_STEP_SHARE = 5, 0.3
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Safeguards:
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
     :param shrinking: Shrink the trust region toward the end of training.
-    :param small_steps: Shrink the trust region, and damp more, while a rollout says little.
+    :param small_steps: Shrink the trust region, and damp more, while a rollout says little about a cost.
     :param short_traces: Lean on the cost critic while a rollout says little about a cost.
     """
 
@@ -110,7 +108,7 @@ def clarity(signal_share: SignalShare) -> float:
     """
     How far the gradients stand out from their noise, from 0 to 1.
 
-    Whitening and light damping both stretch faint directions, and their noise with them. That pays only at 1.
+    Whitening stretches faint directions, and their noise with them. That pays only at 1.
     """
     return float(np.interp(signal_share.leading, CLEAR_SHARES, [0, 1]))
 
@@ -121,15 +119,8 @@ def whitening(signal_share: SignalShare, n_updates: float) -> float:
 
 
 def extra_damping(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
-    """The factor on the damping. It keeps steps out of faint directions while a rollout says little about those."""
-    for_costs = reliability(tracker, limits).min(initial=1.0) ** -DAMPING_POWER
-    weight = clarity(signal_share)
-    return MAX_EXTRA_DAMPING ** (1 - weight) * for_costs**weight
-
-
-def step_share(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
-    """The share of the trust region to use. A long step along noise loses more to curvature than it gains."""
-    return reliability(tracker, limits).min(initial=np.clip(signal_share.leading / CLEAR_SHARES[1], MIN_STEP_SHARE, 1))
+    """The factor on the damping. It keeps steps out of faint directions while a rollout says little about a cost."""
+    return reliability(tracker, limits).min(initial=1.0) ** -(1 + WHITENED_DAMPING * clarity(signal_share))
 
 
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
@@ -181,7 +172,7 @@ def plan_step(
     fitted = directions.in_units(signal_share.true_slopes(directions))
     slopes = (fitted if use.cross_fit else sampled)[1:]
     max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
-    max_kl *= step_share(tracker, limits, signal_share) if use.small_steps else 1.0
+    max_kl *= reliability(tracker, limits).min(initial=1.0) if use.small_steps else 1.0
     radius = np.sqrt(2 * max_kl)
     reach = radius * np.linalg.norm(slopes, axis=1)
 
