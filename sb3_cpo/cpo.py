@@ -236,7 +236,7 @@ class CPO(CostOnPolicyAlgorithm):
         if self._is_shaping:
             layers.append(self.cost_predictor.network.layers[0])
             are_new.append(not self.cost_predictor.is_fitted)
-        strength = whitening(self.signal_share, float(scaler.count) / (self.n_steps * self.n_envs))
+        strength = whitening(self.cost_tracker, self._limits, self.signal_share)
         scaler.update(observations, layers, are_new)
         with scaler.standardized(observations, layers, strength) as standardized:
             yield standardized

@@ -26,12 +26,10 @@ WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 120
 FINAL_KL = 0.05
 #: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
 PRECISION, MIN_RELIABILITY = 0.3, 0.2
-#: The number of updates over which whitening sets in.
-WHITENING_UPDATES = 30
 #: The damping grows as one over the reliability, to a power that is higher by this when observations are whitened.
 WHITENED_DAMPING = 1.2
-#: Gradients count as noise up to the first of these shares of signal, and as clear from the second.
-CLEAR_SHARES = 0.05, 0.15
+#: Whitening fades out between these reliabilities, and in between these shares of signal.
+WHITENING_RELIABILITIES, WHITENING_SHARES = (0.4, 1.0), (0.05, 0.15)
 
 
 @dataclass(frozen=True)
@@ -104,23 +102,21 @@ def trace_lambdas(gae_lambda: float, tracker: CostTracker, limits: np.ndarray, u
     return np.maximum(1 - (1 - gae_lambda) / reliability(tracker, limits), 0) if use.short_traces else gae_lambda
 
 
-def clarity(signal_share: SignalShare) -> float:
+def whitening(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
     """
-    How far the gradients stand out from their noise, from 0 to 1.
+    How far to whiten the observations, from 0 to 1.
 
-    Whitening stretches faint directions, and their noise with them. That pays only at 1.
+    A cost that is poorly measured leans on its critic, which has to find the cause in faint directions too. Whitening
+    stretches those, and their noise with them, so it also needs a gradient that stands out from that noise.
     """
-    return float(np.interp(signal_share.leading, CLEAR_SHARES, [0, 1]))
-
-
-def whitening(signal_share: SignalShare, n_updates: float) -> float:
-    """How far to whiten the observations. It sets in slowly: a new policy would settle on the first habit that pays."""
-    return clarity(signal_share) * min(n_updates / WHITENING_UPDATES, 1) ** 2
+    need = np.interp(reliability(tracker, limits).min(initial=1.0), WHITENING_RELIABILITIES, [1, 0])
+    return float(need * np.interp(signal_share.leading, WHITENING_SHARES, [0, 1]))
 
 
 def extra_damping(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
     """The factor on the damping. It keeps steps out of faint directions while a rollout says little about a cost."""
-    return reliability(tracker, limits).min(initial=1.0) ** -(1 + WHITENED_DAMPING * clarity(signal_share))
+    power = 1 + WHITENED_DAMPING * whitening(tracker, limits, signal_share)
+    return reliability(tracker, limits).min(initial=1.0) ** -power
 
 
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
