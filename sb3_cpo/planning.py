@@ -102,6 +102,11 @@ def trace_lambdas(gae_lambda: float, tracker: CostTracker, limits: np.ndarray, u
     return np.maximum(1 - (1 - gae_lambda) / reliability(tracker, limits), 0) if use.short_traces else gae_lambda
 
 
+def _least_reliability(tracker: CostTracker, limits: np.ndarray) -> float:
+    """Limits of 0 are left out: their cost is measured the worse, the better it is avoided."""
+    return reliability(tracker, limits)[limits != 0].min(initial=1.0)
+
+
 def whitening(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
     """
     How far to whiten the observations, from 0 to 1.
@@ -109,14 +114,14 @@ def whitening(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShar
     A cost that is poorly measured leans on its critic, which has to find the cause in faint directions too. Whitening
     stretches those, and their noise with them, so it also needs a gradient that stands out from that noise.
     """
-    need = np.interp(reliability(tracker, limits).min(initial=1.0), WHITENING_RELIABILITIES, [1, 0])
+    need = np.interp(_least_reliability(tracker, limits), WHITENING_RELIABILITIES, [1, 0])
     return float(need * np.interp(signal_share.leading, WHITENING_SHARES, [0, 1]))
 
 
 def extra_damping(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
     """The factor on the damping. It keeps steps out of faint directions while a rollout says little about a cost."""
     power = 1 + WHITENED_DAMPING * whitening(tracker, limits, signal_share)
-    return reliability(tracker, limits).min(initial=1.0) ** -power
+    return _least_reliability(tracker, limits) ** -power
 
 
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
