@@ -1,15 +1,21 @@
 """SB3's actor-critic policies, with the defaults that suit a trust region."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
 
 from sb3_cpo.rollout.predicting import predict_quickly
+
+#: In a state dict, the critic's hidden layers, and the mark that their weights are for ReLU and not ``activation_fn``.
+_CRITIC, _MARK = "mlp_extractor.value_net.", "is_relu"
 
 
 class MlpPolicy(ActorCriticPolicy):
@@ -18,10 +24,18 @@ class MlpPolicy(ActorCriticPolicy):
 
     The first noise is smaller, since noise costs. A features extractor that learns is not shared with the critic,
     whose steps would move the actor outside the trust region. Adam is fused, which is faster.
+
+    :param relu_critic: Whether the critic's units are ReLU, which follow a sharp change in value better than the
+        actor's tanh. By default they are, except with an ``activation_fn`` or in a subclass of your own.
     """
 
     def __init__(
-        self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, **kwargs: Any
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        relu_critic: bool | None = None,
+        **kwargs: Any,
     ):
         log_std = min(-0.5 * math.log(get_action_dim(action_space)), -0.5)
         # gSDE's noise is a sum over the last hidden layer.
@@ -31,6 +45,23 @@ class MlpPolicy(ActorCriticPolicy):
         if "optimizer_class" not in kwargs:
             kwargs.setdefault("optimizer_kwargs", {"eps": 1e-5, "fused": True})
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+        if relu_critic is None:
+            relu_critic = "activation_fn" not in kwargs and type(self) in (MlpPolicy, CnnPolicy, MultiInputPolicy)
+        if relu_critic:
+            self._set_critic_units(is_relu=True)
+
+    def _set_critic_units(self, is_relu: bool) -> None:
+        layers = self.mlp_extractor.value_net
+        for index in range(1, len(layers), 2):
+            layers[index] = nn.ReLU() if is_relu else self.activation_fn().to(self.device)
+        layers.register_buffer(_MARK, th.ones((), device=self.device) if is_relu and len(layers) else None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As in torch, and the critic takes the units that its weights were trained with."""
+        is_relu, was_relu = (_CRITIC + _MARK in state for state in (state_dict, self.state_dict()))
+        if is_relu != was_relu and any(key.startswith(_CRITIC) for key in state_dict):
+            self._set_critic_units(is_relu)
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def predict(
         self,

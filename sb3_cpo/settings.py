@@ -124,6 +124,7 @@ _POLICY_RULES: Rules = {
         ["features_extractor_kwargs", "optimizer_kwargs"],
     ),
     "a finite number": (_is_number, ["log_std_init"]),
+    "True, False or None": (lambda value: value is None or _is_switch(value), ["relu_critic"]),
     "True or False": (
         _is_switch,
         ["ortho_init", "full_std", "use_expln", "squash_output", "share_features_extractor", "normalize_images"],

@@ -40,9 +40,13 @@ def _from_format_0(algorithm: str, attributes: dict[str, Any], parameters: Param
     scaler["covariance"] = th.diag(scaler["var"] if len(scaler["var"]) <= 512 else scaler["var"][:0])
 
 
+def _from_format_1(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+    """Format 2 marks a critic with ReLU units. One without the mark has the actor's, as all had before."""
+
+
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as
 #: JSON and the parameters. An attribute that a zip lacks gets the constructor's default without a migration.
-MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0]
+MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0, _from_format_1]
 FORMAT_VERSION = len(MIGRATIONS)
 
 

@@ -27,6 +27,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_cpo import CPO, Constraint
+from sb3_cpo.policies import MlpPolicy
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.zip_format import FORMAT_VERSION, HEADER
 from tests.data.saved_model import FOLDER, make_env, outputs
@@ -55,6 +56,63 @@ def test_a_model_in_every_format_opens_whole(version):
     model.learn(128, reset_num_timesteps=False)
     assert model.cost_tracker.count.tolist() == [9, 9]
     assert 0 < (flat(model.policy) - before).norm() < 0.2 * before.norm()
+
+
+@pytest.mark.parametrize("version", range(FORMAT_VERSION + 1))
+def test_a_saved_critic_computes_the_same_however_it_is_opened(version, tmp_path):
+    path = FOLDER / f"format_{version}.zip"
+    record = json.loads(path.with_suffix(".json").read_text())
+    loaded = CPO.load(path)
+    filled = CPO("MlpPolicy", make_env(), loaded.cost_limit, policy_kwargs={"net_arch": [8]})
+    filled.set_parameters(path)
+    loaded.save(tmp_path / "again")
+    loaded.policy.save(tmp_path / "policy")
+    models = [filled, CPO.load(tmp_path / "again"), CPO.from_pretrained(path, make_env(), loaded.cost_limit)]
+    for policy in [*(model.policy for model in models), type(loaded.policy).load(tmp_path / "policy")]:
+        values = policy.predict_values(th.tensor(record["observations"])).tolist()
+        th.testing.assert_close(values, record["outputs"]["values"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "actor", "critic"),
+    [
+        ({}, "Tanh", "ReLU"),
+        ({"relu_critic": False}, "Tanh", "Tanh"),
+        ({"activation_fn": th.nn.PReLU}, "PReLU", "PReLU"),
+        ({"activation_fn": th.nn.ELU, "relu_critic": True}, "ELU", "ReLU"),
+    ],
+)
+def test_the_critic_has_relu_units_unless_others_are_asked_for(options, actor, critic, tmp_path):
+    model = small(policy_kwargs={"net_arch": [4, 4], **options}).learn(32)
+    model.save(tmp_path / "model")
+    loaded = CPO.load(tmp_path / "model")
+    assert th.equal(flat(loaded.policy), flat(model.policy))
+    for extractor in (model.policy.mlp_extractor, loaded.policy.mlp_extractor):
+        assert [type(layer).__name__ for layer in extractor.policy_net[1::2]] == [actor] * 2
+        assert [type(layer).__name__ for layer in extractor.value_net[1::2]] == [critic] * 2
+
+
+class OwnCritic(MlpPolicy):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.mlp_extractor.value_net = th.nn.Sequential(th.nn.Linear(5, 4), th.nn.LayerNorm(4), th.nn.ELU())
+
+
+def test_a_subclass_keeps_its_own_critic(tmp_path):
+    model = CPO(OwnCritic, Scripted(), 99, n_steps=16, policy_kwargs={"net_arch": [4]}).learn(16)
+    model.save(tmp_path / "model")
+    observations = th.randn(3, 5)
+    values = CPO.load(tmp_path / "model").policy.predict_values(observations)
+    assert th.equal(values, model.policy.predict_values(observations))
+
+
+def test_weights_from_ppo_bring_their_units_unless_only_the_actor_is_taken():
+    source, model, observations = PPO("MlpPolicy", Scripted()).policy, CPO("MlpPolicy", Scripted()), th.randn(3, 5)
+    actor = {key: value for key, value in source.state_dict().items() if "value_net" not in key}
+    model.policy.load_state_dict(actor, strict=False)
+    assert isinstance(model.policy.mlp_extractor.value_net[1], th.nn.ReLU)
+    model.policy.load_state_dict(source.state_dict())
+    assert th.equal(model.policy.predict_values(observations), source.predict_values(observations))
 
 
 def small(cost_limit=3, env=None, algorithm=CPO, **options):

@@ -77,6 +77,7 @@ def test_no_parameter_goes_unchecked(name):
         ({"activation_fn": nn.ReLU()}, r"activation_fn'] must be a class.*not ReLU\(\)"),
         ({"activation_fn": "relu"}, "activation_fn'] must be a class"),
         ({"log_std_init": math.nan}, "log_std_init'] must be a finite number"),
+        ({"relu_critic": "False"}, "relu_critic'] must be True, False or None"),
         ({"use_sde": True}, "beside policy_kwargs"),
     ],
 )
