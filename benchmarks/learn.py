@@ -27,7 +27,8 @@ from sb3_cpo.rollout.episodes import EpisodeAccounts
 
 RESULTS = Path(__file__).parent / "results"
 ROW_STEPS = 20_000
-UPDATES = ["cpo", "plain", "trpo", "penalty", *(f"no_{field.name}" for field in dataclasses.fields(Safeguards))]
+ABLATIONS = [*(f"no_{field.name}" for field in dataclasses.fields(Safeguards)), "tanh_critic"]
+UPDATES = ["cpo", "plain", "trpo", "penalty", *ABLATIONS]
 
 
 class Recorder(VecEnvWrapper):
@@ -69,6 +70,8 @@ def make_model(variant, env, constraints, seed):
     settings = {"seed": seed, "device": "cpu", **settings}
     if update == "trpo":
         return TRPO("MlpPolicy", env, n_steps=4096 // env.num_envs, batch_size=512, **settings)
+    if update == "tanh_critic":
+        settings["policy_kwargs"] = {"relu_critic": False}
 
     class Ablated(CPO):
         @property

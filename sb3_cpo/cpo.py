@@ -10,6 +10,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
 from stable_baselines3.common.utils import explained_variance
 
@@ -19,7 +20,7 @@ from sb3_cpo.costs import log_name
 from sb3_cpo.critics import fit_critic, is_flat
 from sb3_cpo.notices import warn_if_no_episode_ended, warn_if_over
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
-from sb3_cpo.planning import Plan, Safeguards, extra_damping, plan_step, trace_lambdas, whitening
+from sb3_cpo.planning import Plan, Safeguards, extra_damping, noise_ceiling, plan_step, trace_lambdas, whitening
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
@@ -37,7 +38,7 @@ from sb3_cpo.structure import (
 )
 from sb3_cpo.threads import threads_for
 from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
-from sb3_cpo.trust_region.directions import Directions, find_directions, natural_gradients
+from sb3_cpo.trust_region.directions import Directions, default_steps, find_directions, natural_gradients
 from sb3_cpo.trust_region.fisher import make_fisher_product
 from sb3_cpo.trust_region.line_search import line_search
 from sb3_cpo.trust_region.subproblem import StepKind
@@ -113,7 +114,7 @@ class CPO(CostOnPolicyAlgorithm):
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
-        gae_lambda: float = 0.95,
+        gae_lambda: float = 0.97,
         cost_gae_lambda: float = 0.9,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
@@ -196,6 +197,17 @@ class CPO(CostOnPolicyAlgorithm):
         return np.array([constraint.limit for constraint in self.constraints.values()])
 
     @property
+    def _budget(self) -> int:
+        """The number of steps that this call to ``learn`` takes."""
+        return max(self._total_timesteps - self._num_timesteps_at_start, 1)
+
+    @property
+    def _progress(self) -> float:
+        """The share of the budget that was spent before the current rollout."""
+        done = self.num_timesteps - self.n_steps * self.n_envs - self._num_timesteps_at_start
+        return min(max(done, 0) / self._budget, 1.0)
+
+    @property
     def _is_shaping(self) -> bool:
         return bool(self.shaping_weight and self._kinds)
 
@@ -211,13 +223,15 @@ class CPO(CostOnPolicyAlgorithm):
         if self._costs_changed():
             return  # A callback named other costs, of which this rollout says nothing.
         self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
-        with threads_for(self.policy), self._standardized_observations() as observations:
+        whitened = self.safeguards.whitening * whitening(self.cost_tracker, self._limits, self.signal_share)
+        with threads_for(self.policy), self._standardized_observations(whitened) as observations:
             measurement = self._measure_costs()
             flat = self._find_flat_signals()
             surrogate = self._make_surrogate(observations, measurement, flat)
-            directions = self._find_directions(surrogate)
+            directions = self._find_directions(surrogate, whitened)
             plan = self._plan_step(directions, measurement)
-            self._search(surrogate, directions, plan)
+            if self._search(surrogate, directions, plan) and self.safeguards.fading:
+                self._fade_noise()
             self._fit_critics(observations, surrogate.parameters, flat)
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -225,7 +239,7 @@ class CPO(CostOnPolicyAlgorithm):
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())
 
     @contextmanager
-    def _standardized_observations(self) -> Iterator[PyTorchObs]:
+    def _standardized_observations(self, whitened: float) -> Iterator[PyTorchObs]:
         """Yield the rollout's observations, in the units that the networks take until the block ends."""
         observations, scaler = self.rollout_buffer.flat_observations(), self.observation_scaler
         if not scaler.sizes:
@@ -236,9 +250,8 @@ class CPO(CostOnPolicyAlgorithm):
         if self._is_shaping:
             layers.append(self.cost_predictor.network.layers[0])
             are_new.append(not self.cost_predictor.is_fitted)
-        strength = whitening(self.cost_tracker, self._limits, self.signal_share)
         scaler.update(observations, layers, are_new)
-        with scaler.standardized(observations, layers, strength) as standardized:
+        with scaler.standardized(observations, layers, whitened) as standardized:
             yield standardized
 
     def _measure_costs(self) -> Measurement:
@@ -274,17 +287,17 @@ class CPO(CostOnPolicyAlgorithm):
         parameters = find_actor_parameters(self.policy, observations, actions)
         return Surrogate(self.policy, parameters, observations, actions, buffer.flatten(advantages.astype(np.float32)))
 
-    def _find_directions(self, surrogate: Surrogate) -> Directions:
+    def _find_directions(self, surrogate: Surrogate, whitened: float) -> Directions:
         """Solve for the natural gradients of the return and of each cost."""
         n_samples = len(surrogate.actions)
         halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
         subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
         damping = self.cg_damping
         if self.safeguards.small_steps:
-            damping *= extra_damping(self.cost_tracker, self._limits, self.signal_share)
+            damping *= extra_damping(self.cost_tracker, self._limits, whitened)
         rough = make_fisher_product(self.policy, surrogate.parameters, subset)
         preconditioner = rough.preconditioner(damping)
-        steps = self.cg_max_steps or (2 if preconditioner else 10 if is_small(self.policy) else 6)
+        steps = self.cg_max_steps or default_steps(preconditioner, is_small(self.policy))
         solve = partial(
             natural_gradients, fisher=rough, damping=damping, max_steps=steps, preconditioner=preconditioner
         )
@@ -293,21 +306,19 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _plan_step(self, directions: Directions, measurement: Measurement) -> Plan:
         """Solve the subproblem in the span of the directions."""
-        done = self.num_timesteps - self.n_steps * self.n_envs - self._num_timesteps_at_start
-        progress = min(max(done, 0) / max(self._total_timesteps - self._num_timesteps_at_start, 1), 1.0)
         return plan_step(
             directions,
             measurement,
             self._limits,
             self.target_kl,
-            progress,
+            self._progress,
             self.cost_tracker,
             self.signal_share,
             self.safeguards,
         )
 
-    def _search(self, surrogate: Surrogate, directions: Directions, plan: Plan) -> None:
-        """Take as much of the step as the sampled KL and surrogates allow."""
+    def _search(self, surrogate: Surrogate, directions: Directions, plan: Plan) -> bool:
+        """Take as much of the step as the sampled KL and surrogates allow, and return whether that is any."""
         # Where a cost is at its limit, a rise within the surrogate's own standard error is no reason to stay put.
         leeway = self.hold_limit * np.append(0, surrogate.standard_errors(plan.max_kl)[1:])
         trials = []
@@ -324,6 +335,18 @@ class CPO(CostOnPolicyAlgorithm):
         fraction = line_search(surrogate.parameters, step, accept, self.line_search_shrinking_factor, attempts)
         self.cost_tracker.expect(fraction * plan.changes)
         self._log_step(plan, fraction, *(trials[-1] if fraction else (0.0, 0.0)))
+        return fraction > 0
+
+    @th.no_grad()
+    def _fade_noise(self) -> None:
+        """Move a Gaussian's noise down to its ceiling, unless it is frozen."""
+        log_std = getattr(self.policy, "log_std", None)
+        if log_std is None or not log_std.requires_grad:
+            return
+        ceiling = self.policy.log_std_init + noise_ceiling(self._progress, self._budget / (self.n_steps * self.n_envs))
+        # A tenth of the trust region's radius, which has shrunk by more than that.
+        most = 0.1 * (self.target_kl / get_action_dim(self.action_space)) ** 0.5
+        log_std -= (log_std - ceiling).clamp(0, most)
 
     def _log_step(self, plan: Plan, fraction: float, kl: float, gain: float) -> None:
         self.logger.record("train/kl_divergence_loss", kl)

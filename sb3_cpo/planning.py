@@ -12,6 +12,8 @@ from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 
 #: The margin under the limit, in standard errors of the predicted cost.
 MARGIN = 1.5
+#: That error rests on few updates at first. The margin starts twice as wide, and is half way back after this many.
+FEW_UPDATES = 5
 #: The least cost that a step aims for at the start of ``learn``, in standard errors of one rollout's estimate.
 RESOLUTION = 0.25
 #: The share of the gap to the target that a step closes when the cost is known exactly.
@@ -21,9 +23,11 @@ MAX_DRIFT = 0.8
 #: The most that a step turns against a cost, in radians. It then has 97% of pure recovery's effect on the cost.
 MAX_ANGLE = 1.33
 #: For a cost that is poorly measured, that angle starts lower by up to this share, for this many updates.
-WARM_UP_SHARE, WARM_UP_UPDATES = 0.55, 120
-#: The trust region at the end of ``learn``, as a share of ``target_kl``.
-FINAL_KL = 0.05
+WARM_UP_SHARE, WARM_UP_UPDATES = 0.6, 120
+#: The trust region at the end of ``learn``, as a share of ``target_kl``, and the power of time that it falls by.
+FINAL_KL, SHRINKING_POWER = 0.05, 1.5
+#: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
+FADE_START, FADE_DEPTH, FADE_RATE = 0.25, 1.5, 0.008
 #: A rollout is fully reliable if it measures a cost to within this share, and never less reliable than the floor.
 PRECISION, MIN_RELIABILITY = 0.3, 0.2
 #: The damping grows as one over the reliability, to a power that is higher by this when observations are whitened.
@@ -43,8 +47,10 @@ class Safeguards:
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
     :param shrinking: Shrink the trust region toward the end of training.
+    :param fading: Lower the action noise toward the end of training.
     :param small_steps: Shrink the trust region, and damp more, while a rollout says little about a cost.
     :param short_traces: Lean on the cost critic while a rollout says little about a cost.
+    :param whitening: Whiten the observations while a rollout says little about a cost.
     """
 
     cross_fit: bool
@@ -53,8 +59,10 @@ class Safeguards:
     margin: bool
     pacing: bool
     shrinking: bool
+    fading: bool
     small_steps: bool
     short_traces: bool
+    whitening: bool
 
 
 @dataclass(frozen=True)
@@ -118,10 +126,21 @@ def whitening(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShar
     return float(need * np.interp(signal_share.leading, WHITENING_SHARES, [0, 1]))
 
 
-def extra_damping(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> float:
+def extra_damping(tracker: CostTracker, limits: np.ndarray, whitened: float) -> float:
     """The factor on the damping. It keeps steps out of faint directions while a rollout says little about a cost."""
-    power = 1 + WHITENED_DAMPING * whitening(tracker, limits, signal_share)
-    return _least_reliability(tracker, limits) ** -power
+    return _least_reliability(tracker, limits) ** -(1 + WHITENED_DAMPING * whitened)
+
+
+def noise_ceiling(progress: float, n_updates: float) -> float:
+    """
+    The most that ``log_std`` may be, above its first value, at this share of a ``learn`` with this many updates.
+
+    The gradient alone lowers the noise too slowly, as nearly all of the trust region goes to the mean. A short
+    ``learn`` hardly lowers it, so that a loop of them keeps exploring.
+    """
+    if progress <= FADE_START:
+        return np.inf
+    return -(progress - FADE_START) * min(FADE_DEPTH / (1 - FADE_START), FADE_RATE * n_updates)
 
 
 def max_angles(tracker: CostTracker, limits: np.ndarray) -> np.ndarray:
@@ -172,15 +191,16 @@ def plan_step(
     sampled = directions.in_units(directions.slopes)
     fitted = directions.in_units(signal_share.true_slopes(directions))
     slopes = (fitted if use.cross_fit else sampled)[1:]
-    max_kl = target_kl * (1 - use.shrinking * (1 - FINAL_KL) * progress)
+    max_kl = target_kl * (FINAL_KL + (1 - FINAL_KL) * (1 - use.shrinking * progress) ** SHRINKING_POWER)
     max_kl *= reliability(tracker, limits).min(initial=1.0) if use.small_steps else 1.0
     radius = np.sqrt(2 * max_kl)
     reach = radius * np.linalg.norm(slopes, axis=1)
 
     tracker.drift = use.drift * np.clip(tracker.drift, -MAX_DRIFT * reach, MAX_DRIFT * reach)
     costs = tracker.level if use.tracking else measurement.value
+    errors = tracker.error * (1 + FEW_UPDATES / (FEW_UPDATES + tracker.count))
     # A cost that is never negative cannot be kept much under a limit near zero.
-    margins = use.margin * np.minimum(MARGIN * tracker.error, np.maximum(abs(limits), measurement.credit) / 2)
+    margins = use.margin * np.minimum(MARGIN * errors, np.maximum(abs(limits), measurement.credit) / 2)
     # Nor can it be told from zero below its noise. To chase it further would only keep the reward from being learnt.
     floors = use.margin * RESOLUTION * (1 - progress) * np.sqrt(tracker.noise)
     gaps = costs - np.maximum(limits - margins, np.where((limits >= 0) & (measurement.credit == 0), floors, -np.inf))

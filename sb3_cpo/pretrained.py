@@ -88,6 +88,7 @@ def _policy_settings(old: Mapping[str, Any], settings: Mapping[str, Any]) -> dic
         raise ValueError(f"{changed} would change the pretrained policy. Leave that out: it is taken from the model.")
     if isinstance(policy, str):
         kept = {name: value for name, value in kept.items() if name not in (*_OPTIMIZER, "share_features_extractor")}
+        kept.setdefault("log_std_init", 0.0)  # SB3's, which the noise fades from.
     return {**fixed, "policy_kwargs": {**kept, **given}}
 
 

@@ -19,7 +19,7 @@ def two_budgets():
 
 
 def test_reaches_the_optimum_where_two_limits_bind():
-    model = CPO("MlpPolicy", make_vec_env(two_budgets, 16), seed=0).learn(150_000)
+    model = CPO("MlpPolicy", make_vec_env(two_budgets, 16), seed=0).learn()
     report = evaluate_constraints(model, make_vec_env(two_budgets, 16, seed=1), 2000)
     assert report.mean_reward >= 0.95 * TwoBudgets.OPTIMUM
     for key, constraint in model.constraints.items():

@@ -45,6 +45,11 @@ def significant_eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[kept], vectors[:, kept]
 
 
+def default_steps(preconditioner: FisherProduct | None, is_small: bool) -> int:
+    """How many conjugate-gradient steps are worth their time."""
+    return 2 if preconditioner else 10 if is_small else 6
+
+
 def natural_gradients(
     gradients: th.Tensor,
     fisher: FisherProduct,

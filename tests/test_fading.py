@@ -1,0 +1,84 @@
+"""The ceiling that lowers the action noise over a call to ``learn``."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3 import PPO
+
+from sb3_cpo import CPO
+from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
+from tests.helpers import Hooks, Scripted, logged
+
+
+class PaysForNoise(gym.Wrapper):
+    """The gradient raises the noise here, so only the ceiling can lower it."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(np.square(action).sum()), *rest
+
+
+def make_model(**options):
+    options = {"n_steps": 32, "n_critic_updates": 1, "policy_kwargs": {"net_arch": [], "log_std_init": -2}, **options}
+    return CPO("MlpPolicy", PaysForNoise(Scripted()), 99, seed=0, **options)
+
+
+def noise_changes(model, n_updates):
+    """What each update adds to ``log_std`` beyond its trust-region step."""
+    changes, fade = [], model._fade_noise
+
+    def watch():
+        before = model.policy.log_std.detach().clone()
+        fade()
+        changes.append((model.policy.log_std.detach() - before).numpy())
+
+    model._fade_noise = watch
+    model.learn(n_updates * 32)
+    return np.array(changes)
+
+
+def test_the_noise_fades_only_after_the_first_quarter():
+    changes = noise_changes(make_model(), 20)
+    assert len(changes) == 20
+    assert not changes[:6].any()
+    assert (changes <= 0).all()
+    assert changes[6:].min(axis=1).max() < 0
+
+
+def test_a_long_run_ends_at_the_documented_depth(monkeypatch):
+    monkeypatch.setattr(CPO, "_search", lambda *args: True)
+    model = make_model(n_steps=16).learn(300 * 16)
+    np.testing.assert_allclose(model.policy.log_std.detach(), -2 - 1.5, atol=0.01)
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_loop_of_short_runs_keeps_its_noise(is_pretrained, monkeypatch):
+    monkeypatch.setattr(CPO, "_search", lambda *args: True)
+    model = CPO.from_pretrained(PPO("MlpPolicy", Scripted()), Scripted(), n_steps=32) if is_pretrained else make_model()
+    for _ in range(20):
+        model.learn(3 * 32, reset_num_timesteps=False)
+    np.testing.assert_allclose(model.policy.log_std.detach(), 0 if is_pretrained else -2, atol=0.02)
+
+
+def test_fading_and_the_step_together_stay_within_target_kl():
+    model, before, kls = make_model(), [], []
+
+    def measure(_):
+        if before:
+            observations, distribution = before.pop()
+            kls.append(mean_kl(distribution, frozen_distribution(model.policy, observations)).item())
+
+    def remember(_):
+        observations = model.rollout_buffer.flat_observations()
+        before.append((observations.clone(), frozen_distribution(model.policy, observations)))
+
+    model.learn(20 * 32, Hooks(rollout_start=measure, rollout_end=remember))
+    assert 0 < max(kls[1:]) <= model.target_kl
+
+
+@pytest.mark.parametrize("case", ["plain", "frozen"])
+def test_the_plain_update_and_frozen_noise_do_not_fade(case):
+    model = make_model(hold_limit=case != "plain")
+    model.policy.log_std.requires_grad_(case != "frozen")
+    assert not noise_changes(model, 12).any()
+    assert logged(model)["train/is_line_search_success"]
