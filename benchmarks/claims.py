@@ -5,13 +5,12 @@ Test the CPO paper's claims on the built-in tasks: run what is missing, print th
 """
 
 import argparse
-import multiprocessing
 from itertools import product
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.learn import result_path, run
+from benchmarks.learn import run_missing
 from benchmarks.report import RETURN, STEPS, final, label, load, print_table
 from benchmarks.tasks import TASKS
 
@@ -77,8 +76,7 @@ def main():
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     runs = [(t, name, seed) for seed in SEEDS for t in LIMITS for names in variants(t).values() for name in names]
-    with multiprocessing.Pool(args.jobs) as pool:
-        pool.starmap(run, [job for job in runs if args.rerun or not result_path(*job).exists()], chunksize=1)
+    run_missing(runs, args.jobs, args.rerun)
     for claim in variants("Circle"):
         print(f"\n{claim}\n")
         print_table([(task, name) for task in LIMITS for name in variants(task)[claim]])

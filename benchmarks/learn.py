@@ -1,7 +1,7 @@
 """
 Train at the default settings, and write each run's curve to ``benchmarks/results/TASK/VARIANT-SEED.csv``.
 
-    python -m benchmarks.learn HopperVelocity --seeds 1 2 3 --jobs 2
+    python -m benchmarks.learn HopperVelocity --jobs 2
 """
 
 import argparse
@@ -103,15 +103,20 @@ def run(name, variant, seed):
     print(f"Wrote {path}", flush=True)
 
 
+def run_missing(runs, jobs, rerun):
+    """:param runs: Triples of a task, a variant and a seed. With ``rerun``, results are replaced."""
+    with multiprocessing.Pool(jobs) as pool:
+        pool.starmap(run, [job for job in runs if rerun or not result_path(*job).exists()], chunksize=1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--variants", nargs="+", default=["cpo"], help=f"one of {UPDATES}, then any ,name=value")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[9, 10, 11])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     args = parser.parse_args()
-    with multiprocessing.Pool(args.jobs) as pool:
-        pool.starmap(run, product(args.tasks, args.variants, args.seeds), chunksize=1)
+    run_missing(product(args.tasks, args.variants, args.seeds), args.jobs, rerun=True)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ def label(variant):
     return ", ".join([LABELS.get(update, update), *settings])
 
 
-def load(name, variant):
+def load(name, variant, seeds=("*",)):
     """One array of rows per seed."""
-    paths = sorted((RESULTS / name).glob(f"{variant}-*.csv"))
+    paths = sorted(path for seed in seeds for path in (RESULTS / name).glob(f"{variant}-{seed}.csv"))
     return [np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2) for path in paths]
 
 
@@ -56,12 +56,12 @@ def listed(values):
     return ", ".join(f"{value:.3g}" for value in np.round(values, 3))
 
 
-def print_table(rows):
+def print_table(rows, seeds=("*",)):
     """:param rows: Pairs of a task and a variant."""
     print("| Task | Update | Steps | Seeds | Final return (range) | Final cost | Worst seed's | Limit | Excess |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, variant in rows:
-        if not (runs := load(name, variant)):
+        if not (runs := load(name, variant, seeds)):
             continue
         task, settings = TASKS[name], dict(text.split("=") for text in variant.split(",")[1:])
         limits = [float(settings.get("cost_limit", constraint.limit)) for constraint in task.constraints().values()]
