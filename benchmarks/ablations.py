@@ -6,15 +6,15 @@ Turn off one addition to the paper's update at a time: run what is missing, and 
 
 import argparse
 
-from benchmarks.learn import ABLATIONS, run_missing
+from benchmarks.learn import run_missing
 from benchmarks.report import print_table
 
 #: For each task, its seeds and the additions that are tried on it.
 STUDY = {
-    "Circle": ([1, 2, 3], ABLATIONS),
-    "Gather": ([1, 2, 3], ABLATIONS),
-    "PointCircle1": ([9, 10], ["no_whitening"]),
-    "HopperVelocity": ([9], ["no_fading", "tanh_critic"]),
+    "Gather": ([1, 2, 3], ["no_cross_fit", "no_drift", "no_margin", "tanh_critic"]),
+    "Furnace": ([12, 13, 14], ["no_tracking", "no_pacing", "no_shrinking", "no_small_steps", "no_short_traces"]),
+    "PointCircle1": ([12], ["no_whitening", "no_short_traces"]),
+    "HopperVelocity": ([12], ["no_fading", "no_annealing"]),
 }
 
 

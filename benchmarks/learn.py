@@ -22,8 +22,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.tasks import TASKS
 from sb3_cpo import CPO, Constraint, PenaltyTRPO
-from sb3_cpo.planning import Safeguards
 from sb3_cpo.rollout.episodes import EpisodeAccounts
+from sb3_cpo.safeguards import Safeguards
 
 RESULTS = Path(__file__).parent / "results"
 ROW_STEPS = 20_000
@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--variants", nargs="+", default=["cpo"], help=f"one of {UPDATES}, then any ,name=value")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[9, 10, 11])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[12, 13, 14])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     args = parser.parse_args()
     run_missing(product(args.tasks, args.variants, args.seeds), args.jobs, rerun=True)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_cpo.rollout.returns import sum_to_go, td_residuals
+from sb3_cpo.rollout.returns import retrace, sum_to_go, td_residuals
 
 
 class CostRolloutBuffer(RolloutBuffer):
@@ -54,14 +54,14 @@ class CostRolloutBuffer(RolloutBuffer):
         self, signals: np.ndarray, last_values: np.ndarray, discounts: np.ndarray
     ) -> None:
         """Fill ``cost_advantages`` and ``cost_returns``. The arguments are those of ``td_residuals``."""
-        self._cost_residuals = td_residuals(signals, self.cost_values, last_values, discounts)
+        residuals = td_residuals(signals, self.cost_values, last_values, discounts)
         self._cost_discounts = discounts
-        self.cost_advantages = self.cost_advantages_for(self.gae_lambda)
+        self.cost_advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
         self.cost_returns = self.cost_advantages + self.cost_values
 
     def cost_advantages_for(self, gae_lambda: float | np.ndarray) -> np.ndarray:
         """The cost advantages for any lambda, or for one per cost."""
-        return sum_to_go(self._cost_residuals, self._cost_discounts * gae_lambda).astype(np.float32)
+        return retrace(self.cost_advantages, self._cost_discounts, self.gae_lambda, gae_lambda)
 
     def get(self, batch_size: int | None = None) -> Any:
         """SB3's shuffled minibatches, from a view of the buffer: SB3's ``get`` flattens the arrays that it is given."""

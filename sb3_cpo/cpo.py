@@ -20,11 +20,23 @@ from sb3_cpo.costs import log_name
 from sb3_cpo.critics import fit_critic, is_flat
 from sb3_cpo.notices import warn_if_no_episode_ended, warn_if_over
 from sb3_cpo.on_policy import CostOnPolicyAlgorithm
-from sb3_cpo.planning import Plan, Safeguards, extra_damping, noise_ceiling, plan_step, trace_lambdas, whitening
+from sb3_cpo.planning import Plan, plan_step
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
+from sb3_cpo.rollout.returns import retrace
 from sb3_cpo.rollout.tracking import CostTracker
+from sb3_cpo.safeguards import (
+    Evidence,
+    Safeguards,
+    cost_lambdas,
+    critic_epochs,
+    extra_damping,
+    noise_ceiling,
+    return_lambda,
+    weigh_evidence,
+    whitening,
+)
 from sb3_cpo.scaling import ObservationScaler
 from sb3_cpo.shaping import CostPredictor, cost_ahead
 from sb3_cpo.structure import (
@@ -62,16 +74,17 @@ class CPO(CostOnPolicyAlgorithm):
     :param n_steps: The number of steps to run in each environment per update. By default, 4096 over all of them
     :param batch_size: Minibatch size for the critics
     :param gamma: Discount factor of the return, and of ``"discounted"`` limits
-    :param cost_gamma: The cost critic's discount factor for the other kinds of limit.
-        It shapes the estimate of a cost's slope, not what is limited
-    :param cg_max_steps: The number of steps of the conjugate gradient solver. By default 2 for a stock MLP,
-        whose solver is preconditioned; else 10 for a small network and 6 for a large one
+    :param cost_gamma: The cost critic's discount factor for the other kinds of limit. It shapes the estimate of
+        a cost's slope, not what is limited. By default 0.99, or up to 0.997 for long episodes of one length
+    :param cg_max_steps: The number of steps of the conjugate gradient solver. By default from 2 to 10,
+        by the kind and size of the network
     :param cg_damping: Damping added to the Fisher matrix. It is raised while a rollout says little
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
     :param n_critic_updates: Number of passes over the rollout for the critics
-    :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator
-    :param cost_gae_lambda: The same for the costs' slopes. The cost critic's targets use ``gae_lambda``
+    :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator.
+        The critics' targets use it as it is. The return's slope starts with it, and ends ``learn`` with a lower one
+    :param cost_gae_lambda: The same for the costs' slopes
     :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
     :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
     :param rollout_buffer_class: A subclass of ``CostRolloutBuffer``. If ``None``, it is selected automatically
@@ -108,13 +121,13 @@ class CPO(CostOnPolicyAlgorithm):
         n_steps: int | None = None,
         batch_size: int = 512,
         gamma: float = 0.99,
-        cost_gamma: float = 0.99,
+        cost_gamma: float | None = None,
         cg_max_steps: int | None = None,
         cg_damping: float = 0.05,
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
-        gae_lambda: float = 0.97,
+        gae_lambda: float = 0.98,
         cost_gae_lambda: float = 0.9,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
@@ -197,6 +210,10 @@ class CPO(CostOnPolicyAlgorithm):
         return np.array([constraint.limit for constraint in self.constraints.values()])
 
     @property
+    def _evidence(self) -> Evidence:
+        return weigh_evidence(self.cost_tracker, self._limits, self.signal_share)
+
+    @property
     def _budget(self) -> int:
         """The number of steps that this call to ``learn`` takes."""
         return max(self._total_timesteps - self._num_timesteps_at_start, 1)
@@ -211,6 +228,16 @@ class CPO(CostOnPolicyAlgorithm):
     def _is_shaping(self) -> bool:
         return bool(self.shaping_weight and self._kinds)
 
+    def _default_cost_gamma(self) -> float:
+        """
+        Look about an episode ahead, from 100 to 333 steps: a critic that looks further learns a rare cost sooner.
+
+        Beyond an episode, it would miss that a cost which is put off for long enough is never paid. And where
+        episodes can end early, it would make that look better than the return's critic, with ``gamma``, makes it.
+        """
+        length = 0 if self.life_table.lengths_vary else self.life_table.longest
+        return 1 - 1 / min(max(length, 100), 333)
+
     def _shape_rollout(self) -> None:
         if self._is_shaping and self.cost_predictor.is_fitted:
             chances = self.cost_predictor.chances(self.rollout_buffer.flat_observations())
@@ -218,12 +245,18 @@ class CPO(CostOnPolicyAlgorithm):
             bonus = self.shaping_weight * ~is_flat(self.cost_critic.layers) * self.rollout_buffer.unflatten(chances)
             self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
 
+    def _compute_advantages(self, buffer: CostRolloutBuffer, *args: Any) -> th.Tensor:
+        last_values = super()._compute_advantages(buffer, *args)
+        gae_lambda = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
+        buffer.advantages = retrace(buffer.advantages, buffer.gamma * ~self.ledger.dones, buffer.gae_lambda, gae_lambda)
+        return last_values
+
     def train(self) -> None:
         """Update the policy and the critics with the current rollout."""
         if self._costs_changed():
             return  # A callback named other costs, of which this rollout says nothing.
         self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
-        whitened = self.safeguards.whitening * whitening(self.cost_tracker, self._limits, self.signal_share)
+        whitened = whitening(self._evidence, self.safeguards)
         with threads_for(self.policy), self._standardized_observations(whitened) as observations:
             measurement = self._measure_costs()
             flat = self._find_flat_signals()
@@ -278,7 +311,7 @@ class CPO(CostOnPolicyAlgorithm):
     def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement, flat: np.ndarray) -> Surrogate:
         """Centre the advantages, and put those of each cost in the units of its limit."""
         buffer = self.rollout_buffer
-        lambdas = trace_lambdas(self.cost_gae_lambda, self.cost_tracker, self._limits, self.safeguards)
+        lambdas = cost_lambdas(self.cost_gae_lambda, self._evidence, self.safeguards)
         advantages = np.dstack([buffer.advantages, buffer.cost_advantages_for(lambdas)])
         weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
         means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)
@@ -292,12 +325,10 @@ class CPO(CostOnPolicyAlgorithm):
         n_samples = len(surrogate.actions)
         halves = th.stack([surrogate.gradients(half) for half in split_in_halves(block_indices(n_samples))])
         subset = take(surrogate.observations, th.randperm(n_samples)[:: self.sub_sampling_factor])
-        damping = self.cg_damping
-        if self.safeguards.small_steps:
-            damping *= extra_damping(self.cost_tracker, self._limits, whitened)
+        damping = self.cg_damping * extra_damping(whitened, self._evidence, self.safeguards)
         rough = make_fisher_product(self.policy, surrogate.parameters, subset)
         preconditioner = rough.preconditioner(damping)
-        steps = self.cg_max_steps or default_steps(preconditioner, is_small(self.policy))
+        steps = self.cg_max_steps or default_steps(preconditioner, is_small(self.policy), self.policy.features_dim)
         solve = partial(
             natural_gradients, fisher=rough, damping=damping, max_steps=steps, preconditioner=preconditioner
         )
@@ -343,7 +374,8 @@ class CPO(CostOnPolicyAlgorithm):
         log_std = getattr(self.policy, "log_std", None)
         if log_std is None or not log_std.requires_grad:
             return
-        ceiling = self.policy.log_std_init + noise_ceiling(self._progress, self._budget / (self.n_steps * self.n_envs))
+        n_updates = self._budget / (self.n_steps * self.n_envs)
+        ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, self._evidence)
         # A tenth of the trust region's radius, which has shrunk by more than that.
         most = 0.1 * (self.target_kl / get_action_dim(self.action_space)) ** 0.5
         log_std -= (log_std - ceiling).clamp(0, most)
@@ -370,7 +402,7 @@ class CPO(CostOnPolicyAlgorithm):
         options: dict[str, Any] = {
             "observations": flat_features(policy, observations) if is_mlp else observations,
             "frozen": set(actor_parameters),
-            "n_epochs": self.n_critic_updates,
+            "n_epochs": critic_epochs(self.n_critic_updates, self._evidence, self.safeguards),
             "batch_size": self.batch_size,
         }
         returns = buffer.flatten(buffer.returns)

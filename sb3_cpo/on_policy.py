@@ -54,7 +54,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
     :param policy: The policy model to use.
     :param env: The environment to learn from.
     :param cost_limit: See ``CPO``.
-    :param cost_gamma: The cost critic's discount.
+    :param cost_gamma: The cost critic's discount, or ``None`` to leave it to the algorithm.
     :param kwargs: The other arguments of ``OnPolicyAlgorithm``, or of the algorithm behind this one.
     """
 
@@ -72,7 +72,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
         cost_limit: CostLimit | None = None,
-        cost_gamma: float = 0.99,
+        cost_gamma: float | None = 0.99,
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
@@ -332,6 +332,10 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         self.recent_costs = recent_costs(constraints, costs, self._episode_costs)
         record_costs(self.logger, constraints, self.total_costs, self.recent_costs)
 
+    def _default_cost_gamma(self) -> float:
+        """The cost critic's discount if ``cost_gamma`` is ``None``."""
+        return 0.99
+
     def _shape_rollout(self) -> None:
         """A subclass may change the buffer's rewards or the ledger's signals here, after they have been logged."""
 
@@ -351,7 +355,8 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         buffer.cost_values = buffer.unflatten(self.cost_critic(observations))
 
         ledger = self.ledger
-        gammas = np.where(kinds == "discounted", self.gamma, self.cost_gamma)
+        cost_gamma = self._default_cost_gamma() if self.cost_gamma is None else self.cost_gamma
+        gammas = np.where(kinds == "discounted", self.gamma, cost_gamma)
         # An average changes only by what differs from it. Otherwise ending an episode early would look safe.
         signals = ledger.signals - (kinds == "average") * ledger.signals.mean(axis=(0, 1))
         buffer.raw_rewards = buffer.rewards.copy()

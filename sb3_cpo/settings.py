@@ -84,7 +84,11 @@ _RULES: Rules = {
     "a number of steps": (lambda value: value == math.inf or (_is_number(value) and value >= 0), ["total_timesteps"]),
     "a number from 0 to 1": (
         lambda value: _is_number(value) and 0 <= value <= 1,
-        ["gamma", "cost_gamma", "gae_lambda", "cost_gae_lambda"],
+        ["gamma", "gae_lambda", "cost_gae_lambda"],
+    ),
+    "a number from 0 to 1, or None": (
+        lambda value: value is None or (_is_number(value) and 0 <= value <= 1),
+        ["cost_gamma"],
     ),
     "a number between 0 and 1": (lambda value: _is_number(value) and 0 < value < 1, ["line_search_shrinking_factor"]),
     "a positive number": (lambda value: _is_number(value) and value > 0, ["target_kl"]),

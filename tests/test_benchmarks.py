@@ -19,7 +19,7 @@ def test_final_and_excess_weigh_episodes():
 def test_each_ablation_changes_the_run():
     def train(variant):
         env = Scripted(lambda env, action: {"cost": float(action[0] > 0.8 and env.np_random.random() < 0.5)})
-        settings = ",n_steps=32,n_critic_updates=1,target_kl=0.003"
+        settings = ",n_steps=32,target_kl=0.003"
         model = make_model(variant + settings, env, 0.3, seed=0)
         return flat(model.learn(12 * 32).policy)
 

@@ -47,8 +47,8 @@ def test_the_noise_fades_only_after_the_first_quarter():
 
 def test_a_long_run_ends_at_the_documented_depth(monkeypatch):
     monkeypatch.setattr(CPO, "_search", lambda *args: True)
-    model = make_model(n_steps=16).learn(300 * 16)
-    np.testing.assert_allclose(model.policy.log_std.detach(), -2 - 1.5, atol=0.01)
+    model = make_model(n_steps=16).learn(400 * 16)
+    np.testing.assert_allclose(model.policy.log_std.detach(), -2 - 2.3, atol=0.01)
 
 
 @pytest.mark.parametrize("is_pretrained", [False, True])

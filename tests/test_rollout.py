@@ -59,7 +59,8 @@ def test_cost_advantages_of_a_worked_case():
     assert buffer.cost_values[:, 0].T.tolist() == [[1, 2, 4, 5, 7]] * 4
 
 
-def test_reward_advantages_are_those_of_sb3():
+@pytest.mark.parametrize("hold_limit", [False, True])
+def test_reward_advantages_are_those_of_sb3(hold_limit):
     raw, finals = [], []
 
     def record(callback):
@@ -75,10 +76,13 @@ def test_reward_advantages_are_those_of_sb3():
                 if obs is not None:
                     theirs.rewards[step, index] += ours.gamma * policy.predict_values(th.tensor(obs[None])).item()
         theirs.compute_returns_and_advantage(callback.locals["values"], callback.locals["dones"])
-        np.testing.assert_allclose(ours.advantages, theirs.advantages, atol=1e-5)
         np.testing.assert_allclose(ours.returns, theirs.returns, atol=1e-5)
+        # The traces' horizon falls to a fifth over the four rollouts.
+        theirs.gae_lambda = 1 - (1 - ours.gae_lambda) * 5 ** (hold_limit * (len(raw) - 20) / 80)
+        theirs.compute_returns_and_advantage(callback.locals["values"], callback.locals["dones"])
+        np.testing.assert_allclose(ours.advantages, theirs.advantages, atol=1e-5)
 
-    model = CPO("MlpPolicy", make_vec_env(Scripted, 3), 1, n_steps=20, seed=0)
+    model = CPO("MlpPolicy", make_vec_env(Scripted, 3), 99, n_steps=20, hold_limit=hold_limit, seed=0)
     model.learn(240, Hooks(step=record, rollout_end=compare))
     assert model.rollout_buffer.values.any()
 

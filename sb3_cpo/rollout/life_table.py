@@ -60,6 +60,11 @@ class LifeTable(ArrayState):
         return not len(self.rows)
 
     @property
+    def longest(self) -> int:
+        """The most steps that an episode has had."""
+        return len(self.rows)
+
+    @property
     def has_seen_an_end(self) -> bool:
         return bool(self.rows[:, 0].any())
 

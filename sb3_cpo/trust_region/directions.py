@@ -9,6 +9,8 @@ from sb3_cpo.trust_region.fisher import FisherProduct
 
 #: Eigenvalues below this share of the largest are single-precision rounding.
 RANK_TOLERANCE = 1e-5
+#: The most inputs for which a preconditioned solver takes more than its two steps.
+FEW_FEATURES = 8
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,12 @@ def significant_eigenpairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[kept], vectors[:, kept]
 
 
-def default_steps(preconditioner: FisherProduct | None, is_small: bool) -> int:
+def default_steps(preconditioner: FisherProduct | None, is_small: bool, n_features: int) -> int:
     """How many conjugate-gradient steps are worth their time."""
-    return 2 if preconditioner else 10 if is_small else 6
+    if not preconditioner:
+        return 10 if is_small else 6
+    # On few inputs the hidden units nearly repeat each other, and the preconditioner is far from exact.
+    return 6 if is_small and n_features <= FEW_FEATURES else 2
 
 
 def natural_gradients(
