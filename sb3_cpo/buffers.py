@@ -23,6 +23,8 @@ class CostRolloutBuffer(RolloutBuffer):
 
     #: ``rewards`` without the values that are added to them at timeouts, plus what callbacks add to ``advantages``.
     raw_rewards: np.ndarray
+    #: If set, the lambda of ``advantages``. ``returns`` keep ``gae_lambda``.
+    advantage_lambda: float | None = None
 
     def reset(self) -> None:
         super().reset()
@@ -49,19 +51,22 @@ class CostRolloutBuffer(RolloutBuffer):
         residuals = td_residuals(self.rewards, self.values, last_values.cpu().numpy().ravel(), discounts)
         self.advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
         self.returns = self.advantages + self.values
+        if self.advantage_lambda is not None:
+            discounts = np.where(discounts > 0, self.gamma, 0.0)  # In double precision.
+            self.advantages = retrace(self.advantages, discounts, self.gae_lambda, self.advantage_lambda)
 
     def compute_cost_returns_and_advantage(
         self, signals: np.ndarray, last_values: np.ndarray, discounts: np.ndarray
     ) -> None:
         """Fill ``cost_advantages`` and ``cost_returns``. The arguments are those of ``td_residuals``."""
         residuals = td_residuals(signals, self.cost_values, last_values, discounts)
-        self._cost_discounts = discounts
         self.cost_advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
         self.cost_returns = self.cost_advantages + self.cost_values
+        self._cost_traces = self.cost_advantages.copy(), discounts
 
     def cost_advantages_for(self, gae_lambda: float | np.ndarray) -> np.ndarray:
         """The cost advantages for any lambda, or for one per cost."""
-        return retrace(self.cost_advantages, self._cost_discounts, self.gae_lambda, gae_lambda)
+        return retrace(*self._cost_traces, self.gae_lambda, gae_lambda)
 
     def get(self, batch_size: int | None = None) -> Any:
         """SB3's shuffled minibatches, from a view of the buffer: SB3's ``get`` flattens the arrays that it is given."""

@@ -24,7 +24,6 @@ from sb3_cpo.planning import Plan, plan_step
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
-from sb3_cpo.rollout.returns import retrace
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import (
     Evidence,
@@ -75,7 +74,7 @@ class CPO(CostOnPolicyAlgorithm):
     :param batch_size: Minibatch size for the critics
     :param gamma: Discount factor of the return, and of ``"discounted"`` limits
     :param cost_gamma: The cost critic's discount factor for the other kinds of limit. It shapes the estimate of
-        a cost's slope, not what is limited. By default 0.99, or up to 0.997 for long episodes of one length
+        a cost's slope, not what is limited. By default 0.99, or up to 0.997 where episodes are long and never end early
     :param cg_max_steps: The number of steps of the conjugate gradient solver. By default from 2 to 10,
         by the kind and size of the network
     :param cg_damping: Damping added to the Fisher matrix. It is raised while a rollout says little
@@ -246,10 +245,8 @@ class CPO(CostOnPolicyAlgorithm):
             self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
 
     def _compute_advantages(self, buffer: CostRolloutBuffer, *args: Any) -> th.Tensor:
-        last_values = super()._compute_advantages(buffer, *args)
-        gae_lambda = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
-        buffer.advantages = retrace(buffer.advantages, buffer.gamma * ~self.ledger.dones, buffer.gae_lambda, gae_lambda)
-        return last_values
+        buffer.advantage_lambda = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
+        return super()._compute_advantages(buffer, *args)
 
     def train(self) -> None:
         """Update the policy and the critics with the current rollout."""

@@ -100,9 +100,10 @@ def critic_epochs(n_epochs: int, evidence: Evidence, use: Safeguards) -> int:
     return max(round(n_epochs * evidence.clarity**use.small_steps), 1)
 
 
-def return_lambda(gae_lambda: float, progress: float, evidence: Evidence, use: Safeguards) -> np.ndarray:
+def return_lambda(gae_lambda: float, progress: float, evidence: Evidence, use: Safeguards) -> float:
     """The return's lambda. Long traces find the way out of a habit that the critic expects; short ones vary less."""
-    return _shorten(gae_lambda, evidence.clarity ** (2 * use.short_traces) * FINAL_TRACE ** (use.annealing * progress))
+    share = evidence.clarity ** (2 * use.short_traces) * FINAL_TRACE ** (use.annealing * progress)
+    return float(_shorten(gae_lambda, share))
 
 
 def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.ndarray:
@@ -135,7 +136,7 @@ def noise_ceiling(progress: float, n_updates: float, evidence: Evidence) -> floa
     The most that ``log_std`` may be, above its first value, at this share of a ``learn`` with this many updates.
 
     The gradient alone lowers the noise too slowly, as nearly all of the trust region goes to the mean. A short
-    ``learn`` hardly lowers it, so that a loop of them keeps exploring. Nor does one whose slopes are unclear,
+    ``learn`` hardly lowers the ceiling, so that a loop of them keeps exploring. Nor does one whose slopes are unclear,
     as less noise makes them fainter still.
     """
     if progress <= FADE_START:

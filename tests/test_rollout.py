@@ -81,6 +81,9 @@ def test_reward_advantages_are_those_of_sb3(hold_limit):
         theirs.gae_lambda = 1 - (1 - ours.gae_lambda) * 5 ** (hold_limit * (len(raw) - 20) / 80)
         theirs.compute_returns_and_advantage(callback.locals["values"], callback.locals["dones"])
         np.testing.assert_allclose(ours.advantages, theirs.advantages, atol=1e-5)
+        # A callback that adds to the rewards computes them again like this.
+        ours.compute_returns_and_advantage(callback.locals["values"], callback.locals["dones"])
+        np.testing.assert_allclose(ours.advantages, theirs.advantages, atol=1e-5)
 
     model = CPO("MlpPolicy", make_vec_env(Scripted, 3), 99, n_steps=20, hold_limit=hold_limit, seed=0)
     model.learn(240, Hooks(step=record, rollout_end=compare))

@@ -93,13 +93,14 @@ def test_the_critic_has_relu_units_unless_others_are_asked_for(options, actor, c
 
 
 class OwnCritic(MlpPolicy):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
+    def _build_mlp_extractor(self):
+        super()._build_mlp_extractor()
         self.mlp_extractor.value_net = th.nn.Sequential(th.nn.Linear(5, 4), th.nn.LayerNorm(4), th.nn.ELU())
 
 
 def test_a_subclass_keeps_its_own_critic(tmp_path):
     model = CPO(OwnCritic, Scripted(), 99, n_steps=16, policy_kwargs={"net_arch": [4]}).learn(16)
+    assert isinstance(model.policy.mlp_extractor.value_net[1], th.nn.LayerNorm)
     model.save(tmp_path / "model")
     observations = th.randn(3, 5)
     values = CPO.load(tmp_path / "model").policy.predict_values(observations)
