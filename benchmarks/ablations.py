@@ -14,7 +14,7 @@ STUDY = {
     "Gather": ([1, 2, 3], ["no_cross_fit", "no_drift", "no_margin", "tanh_critic"]),
     "Furnace": ([12, 13, 14], ["no_tracking", "no_pacing", "no_shrinking", "no_small_steps", "no_short_traces"]),
     "PointCircle1": ([12], ["no_whitening"]),
-    "HopperVelocity": ([12], ["no_fading", "no_annealing"]),
+    "Walker2dVelocity": ([12], ["no_fading", "no_annealing"]),
 }
 
 
