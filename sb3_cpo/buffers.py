@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_cpo.rollout.returns import retrace, sum_to_go, td_residuals
+from sb3_cpo.rollout.returns import sum_to_go, td_residuals
 
 
 class CostRolloutBuffer(RolloutBuffer):
@@ -51,22 +51,21 @@ class CostRolloutBuffer(RolloutBuffer):
         residuals = td_residuals(self.rewards, self.values, last_values.cpu().numpy().ravel(), discounts)
         self.advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
         self.returns = self.advantages + self.values
-        if self.advantage_lambda is not None:
-            discounts = np.where(discounts > 0, self.gamma, 0.0)  # In double precision.
-            self.advantages = retrace(self.advantages, discounts, self.gae_lambda, self.advantage_lambda)
+        if self.advantage_lambda not in (None, self.gae_lambda):
+            self.advantages = sum_to_go(residuals, discounts * self.advantage_lambda).astype(np.float32)
 
     def compute_cost_returns_and_advantage(
         self, signals: np.ndarray, last_values: np.ndarray, discounts: np.ndarray
     ) -> None:
         """Fill ``cost_advantages`` and ``cost_returns``. The arguments are those of ``td_residuals``."""
-        residuals = td_residuals(signals, self.cost_values, last_values, discounts)
-        self.cost_advantages = sum_to_go(residuals, discounts * self.gae_lambda).astype(np.float32)
+        self._cost_residuals = td_residuals(signals, self.cost_values, last_values, discounts)
+        self._cost_discounts = discounts
+        self.cost_advantages = self.cost_advantages_for(self.gae_lambda)
         self.cost_returns = self.cost_advantages + self.cost_values
-        self._cost_traces = self.cost_advantages.copy(), discounts
 
     def cost_advantages_for(self, gae_lambda: float | np.ndarray) -> np.ndarray:
         """The cost advantages for any lambda, or for one per cost."""
-        return retrace(*self._cost_traces, self.gae_lambda, gae_lambda)
+        return sum_to_go(self._cost_residuals, self._cost_discounts * gae_lambda).astype(np.float32)
 
     def get(self, batch_size: int | None = None) -> Any:
         """SB3's shuffled minibatches, from a view of the buffer: SB3's ``get`` flattens the arrays that it is given."""

@@ -57,7 +57,7 @@ class LifeTable(ArrayState):
 
     @property
     def is_empty(self) -> bool:
-        return not len(self.rows)
+        return not self.longest
 
     @property
     def longest(self) -> int:

@@ -37,9 +37,3 @@ def td_residuals(signals: np.ndarray, values: np.ndarray, last_values: np.ndarra
     :param discounts: ``gamma``, or 0 where nothing counts after the step.
     """
     return signals + discounts * np.concatenate([values[1:], last_values[None]]) - values
-
-
-def retrace(advantages: np.ndarray, discounts: np.ndarray, old: float, new: np.ndarray | float) -> np.ndarray:
-    """Turn generalized advantages for the ``old`` lambda into those for the ``new`` one."""
-    following = np.concatenate([advantages[1:], np.zeros_like(advantages[:1])])
-    return sum_to_go(advantages - old * discounts * following, new * discounts).astype(advantages.dtype)
