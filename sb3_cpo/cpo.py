@@ -51,6 +51,7 @@ from sb3_cpo.threads import threads_for
 from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
 from sb3_cpo.trust_region.directions import Directions, default_steps, find_directions, natural_gradients
 from sb3_cpo.trust_region.fisher import make_fisher_product
+from sb3_cpo.trust_region.gradient_size import GradientSize
 from sb3_cpo.trust_region.line_search import line_search
 from sb3_cpo.trust_region.subproblem import StepKind
 from sb3_cpo.trust_region.surrogate import Surrogate
@@ -82,7 +83,7 @@ class CPO(CostOnPolicyAlgorithm):
     :param line_search_max_iter: Maximum number of steps that the line search tries
     :param n_critic_updates: Number of passes over the rollout for the critics
     :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator.
-        The critics' targets use it as it is. The return's slope starts with it, and ends ``learn`` with a lower one
+        The critics' targets use it as it is. The return's slope starts with it, and may end ``learn`` with a lower one
     :param cost_gae_lambda: The same for the costs' slopes
     :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
     :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
@@ -197,12 +198,17 @@ class CPO(CostOnPolicyAlgorithm):
         self.life_table = LifeTable(len(kinds))
         self.cost_tracker = CostTracker(len(kinds))
         self.signal_share = SignalShare(1 + len(kinds))
+        self.gradient_size = GradientSize()
         self.cost_predictor = CostPredictor(self._make_cost_network)
 
     @property
     def safeguards(self) -> Safeguards:
         """The additions to the paper's update that are in use."""
-        return Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
+        use = Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
+        if self.life_table.lengths_vary:
+            # An early end is a rare, large loss. Short traces would miss its cause.
+            return replace(use, annealing=False)
+        return use if self.gradient_size.is_settled else replace(use, proportion=False)
 
     @property
     def _limits(self) -> np.ndarray:
@@ -342,6 +348,7 @@ class CPO(CostOnPolicyAlgorithm):
             self._progress,
             self.cost_tracker,
             self.signal_share,
+            self.gradient_size.proportion(directions.lengths[0]),
             self.safeguards,
         )
 
@@ -447,5 +454,5 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "cost_predictor"]
+        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "gradient_size", "cost_predictor"]
         return state_dicts + own, variables

@@ -15,8 +15,8 @@ from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 MARGIN = 1.5
 #: That error rests on few updates at first. The margin starts twice as wide, and is half way back after this many.
 FEW_UPDATES = 5
-#: The margin is wider by up to this share for a cost whose slope is unclear, which settles above its aim.
-UNCLEAR_MARGIN = 0.5
+#: The margin is wider by up to this share for a cost that is poorly measured, which settles above its aim.
+EXTRA_MARGIN = 1.5
 #: The least cost that a step aims for at the start of ``learn``, in standard errors of one rollout's estimate.
 RESOLUTION = 0.25
 #: The share of the gap to the target that a step closes when the cost is known exactly.
@@ -26,6 +26,8 @@ MAX_DRIFT = 0.8
 #: The least share of a step that is left for the reward at the start of ``learn``, where the costs' slopes are clear.
 #: The step still has 98% of pure recovery's effect on a cost.
 REWARD_SHARE = 0.2
+#: A large gradient grows the trust region to at most this share of ``target_kl``. The rest is for the noise's fading.
+MAX_GROWN_KL = 0.8
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,13 @@ def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angl
     return reach * np.sin(np.clip(np.arcsin(drift / scale) + gap / scale, -np.pi / 2, max_angle))
 
 
+def proportional_share(proportion: float, demands: np.ndarray, reach: np.ndarray) -> float:
+    """The factor on a step's KL that scales its length by ``proportion``, but for the part that lowers costs."""
+    needs = np.divide(demands, reach, out=np.zeros_like(reach), where=(demands > 0) & (reach > 0))
+    needed = min(float(needs @ needs), 1.0)
+    return needed + (1 - needed) * proportion**2
+
+
 def plan_step(
     directions: Directions,
     measurement: Measurement,
@@ -88,26 +97,27 @@ def plan_step(
     progress: float,
     tracker: CostTracker,
     signal_share: SignalShare,
+    proportion: float,
     use: Safeguards,
 ) -> Plan:
     """
     Set up CPO's subproblem and solve it. This updates ``signal_share``, and bounds the tracker's drift.
 
     :param progress: The share of this call to ``learn`` that is done.
+    :param proportion: The length of the return's gradient, as a share of its usual one.
     """
     sampled = directions.in_units(directions.slopes)
     fitted = directions.in_units(signal_share.true_slopes(directions))
     slopes = (fitted if use.cross_fit else sampled)[1:]
     evidence = weigh_evidence(tracker, limits, signal_share)
     max_kl = target_kl * kl_share(progress, evidence, use)
-    radius = np.sqrt(2 * max_kl)
-    reach = radius * np.linalg.norm(slopes, axis=1)
+    reach = np.sqrt(2 * max_kl) * np.linalg.norm(slopes, axis=1)
 
     most_drift = (1 - (1 - MAX_DRIFT) * evidence.clarities**2) * reach
     tracker.drift = use.drift * np.clip(tracker.drift, -most_drift, most_drift)
     costs = tracker.level if use.tracking else measurement.value
     errors = tracker.error * (1 + FEW_UPDATES / (FEW_UPDATES + tracker.count))
-    errors *= 1 + UNCLEAR_MARGIN * (1 - evidence.clarities)
+    errors *= 1 + EXTRA_MARGIN * (1 - evidence.reliabilities)
     # A cost that is never negative cannot be kept much under a limit near zero.
     margins = use.margin * np.minimum(MARGIN * errors, np.maximum(abs(limits), measurement.credit) / 2)
     # Nor can it be told from zero below its noise. To chase it further would only keep the reward from being learnt.
@@ -121,8 +131,10 @@ def plan_step(
         demands = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles)
     else:
         demands = gaps + tracker.drift
+    if use.proportion:
+        max_kl = min(max_kl * proportional_share(proportion, demands, reach), max(max_kl, MAX_GROWN_KL * target_kl))
 
-    solution = solve_subproblem(sampled[0], slopes, demands, radius)
+    solution = solve_subproblem(sampled[0], slopes, demands, np.sqrt(2 * max_kl))
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():
         solution = replace(solution, kind=StepKind.RECOVERY)
     changes = slopes @ solution.step

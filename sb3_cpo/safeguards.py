@@ -33,9 +33,10 @@ class Safeguards:
     :param drift: Allow for the change in cost that the slopes keep missing.
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
+    :param proportion: Size each step by the return's gradient, so that rare, large losses count in full.
     :param shrinking: Shrink the trust region toward the end of training.
     :param fading: Lower the action noise toward the end of training.
-    :param annealing: Lean on the return's critic toward the end of training.
+    :param annealing: Lean on the return's critic toward the end of training, if no episode has ended early.
     :param small_steps: Change the actor and the critics less while a rollout says little about a cost.
     :param short_traces: Lean on the critics while a rollout says little about a cost.
     :param whitening: Whiten the observations while a rollout says little about a cost.
@@ -46,6 +47,7 @@ class Safeguards:
     drift: bool
     margin: bool
     pacing: bool
+    proportion: bool
     shrinking: bool
     fading: bool
     annealing: bool
@@ -90,9 +92,9 @@ def weigh_evidence(tracker: CostTracker, limits: np.ndarray, signal_share: Signa
 
 
 def kl_share(progress: float, evidence: Evidence, use: Safeguards) -> float:
-    """The share of ``target_kl`` that a step may use."""
+    """The share of ``target_kl`` that a step usually has."""
     share = FINAL_KL + (1 - FINAL_KL) * (1 - use.shrinking * progress) ** SHRINKING_POWER
-    return share * evidence.reliability**use.small_steps
+    return min(share, evidence.reliability**use.small_steps)
 
 
 def critic_epochs(n_epochs: int, evidence: Evidence, use: Safeguards) -> int:
@@ -113,7 +115,7 @@ def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.n
 
 def _shorten(gae_lambda: float, share: np.ndarray | float) -> np.ndarray:
     """The lambda whose horizon, ``1 / (1 - lambda)``, is this share of the given one's, and at least one step."""
-    return np.maximum(1 - (1 - gae_lambda) / share, 0)
+    return np.maximum(gae_lambda - (1 - gae_lambda) * (1 / share - 1), 0)
 
 
 def whitening(evidence: Evidence, use: Safeguards) -> float:

@@ -44,9 +44,14 @@ def _from_format_1(algorithm: str, attributes: dict[str, Any], parameters: Param
     """Format 2 marks a critic with ReLU units. One without the mark has the actor's, as all had before."""
 
 
+def _from_format_2(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+    """Start the average of the gradient's length afresh."""
+    parameters["gradient_size"] = {name: th.zeros((), dtype=th.float64) for name in ("mean", "count")}
+
+
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as
 #: JSON and the parameters. An attribute that a zip lacks gets the constructor's default without a migration.
-MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0, _from_format_1]
+MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0, _from_format_1, _from_format_2]
 FORMAT_VERSION = len(MIGRATIONS)
 
 

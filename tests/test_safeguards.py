@@ -13,7 +13,8 @@ from sb3_cpo.rollout.life_table import Measurement
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import Directions
-from tests.helpers import Scripted
+from sb3_cpo.trust_region.gradient_size import GradientSize
+from tests.helpers import Hooks, Scripted, logged
 
 
 def rare(env, action):
@@ -48,7 +49,7 @@ def test_the_share_of_a_recovery_step_that_goes_to_the_reward(progress, variance
     tracker = CostTracker(1)
     tracker.observe(measurement)
     use = replace(CPO("MlpPolicy", Scripted(), 1).safeguards, margin=False)
-    plan = plan_step(directions, measurement, np.ones(1), 0.01, progress, tracker, SignalShare(2), use)
+    plan = plan_step(directions, measurement, np.ones(1), 0.01, progress, tracker, SignalShare(2), 1, use)
     direction = plan.solution.step / np.sqrt(2 * plan.max_kl)
     np.testing.assert_allclose(direction, [share, -np.sqrt(1 - share**2)], atol=1e-3)
 
@@ -71,3 +72,61 @@ def test_the_cost_critic_looks_an_episode_ahead(length, ends_early, given, expec
     buffer = model.learn(2000).rollout_buffer
     returns, costs = buffer.cost_returns[:2, 0, 0], buffer.costs[:2, 0, 0]
     assert (returns[0] - costs[0]) / returns[1] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("gap", "proportion"), [(-100, 0.5), (-100, 3), (0.1, 0.2), (0.1, 2), (100, 0.2)])
+def test_the_gradient_sizes_the_reward_part_of_a_step_and_not_the_cost_part(gap, proportion):
+    directions = Directions(th.eye(2), np.ones(2), slopes=np.eye(2), noise=np.zeros((2, 2)), basis=np.eye(2))
+    measurement = Measurement(*np.array([[200.0 + gap], [0], [10]]), complete=np.array([True]), credit=np.zeros(1))
+    use = replace(CPO("MlpPolicy", Scripted(), 1).safeguards, margin=False, proportion=True)
+
+    def step(proportion):
+        tracker = CostTracker(1)
+        tracker.observe(measurement)
+        plan = plan_step(directions, measurement, np.array([200]), 1, 0.9, tracker, SignalShare(2), proportion, use)
+        return plan.solution.step
+
+    np.testing.assert_allclose(step(proportion), step(1) * [proportion, 1], atol=1e-6)
+
+
+def test_a_rare_large_loss_outweighs_many_small_gains():
+    """A risk pays 1 in four rollouts of five and loses 8 in the fifth. Steps of one size would take ever more of it."""
+    size, gradients = GradientSize(), np.tile([1, 1, 1, 1, -8], 40)
+    steps = [np.sign(gradient) * size.proportion(abs(gradient)) for gradient in gradients]
+    assert np.sign(gradients).mean() > 0 > gradients.mean()
+    assert np.mean(steps[-100:]) < 0
+
+
+def test_a_freak_or_missing_gradient_does_not_stall_later_steps():
+    size = GradientSize()
+    for length in [0, *100 * [1], 1e12, *100 * [0]]:
+        size.proportion(length)
+    assert 0.5 < size.proportion(1) < 1
+
+
+@pytest.mark.parametrize(
+    ("ends_early", "n_updates", "expected"), [(False, 2, False), (True, 2, True), (False, 50, True)]
+)
+def test_steps_follow_their_gradients_after_an_early_end_or_a_warm_up(ends_early, n_updates, expected):
+    env = Scripted()
+    model = CPO("MlpPolicy", env, 99, n_steps=16, seed=0).learn(16)
+    env.length -= 3 * ends_early
+    assert model.learn(n_updates * 16).safeguards.proportion == expected
+
+
+def test_no_step_exceeds_target_kl_however_large_its_gradient():
+    model, kls = CPO("MlpPolicy", Scripted(), 99, n_steps=64, seed=0), []
+    model.learn(64)
+    model.gradient_size.count, model.gradient_size.mean = np.array(100.0), np.array(1e-9)
+    model.learn(640, Hooks(rollout_start=lambda _: kls.append(logged(model).get("train/kl_divergence_loss", 0))))
+    # The shrinking alone would allow less than a third by then.
+    assert 0.5 * model.target_kl < kls[-3] <= 0.8 * model.target_kl
+    assert max(kls) <= model.target_kl
+
+
+@pytest.mark.parametrize(("ends_early", "expected"), [(False, 1 - 0.02 * 5**0.75), (True, 0.98)])
+def test_traces_shorten_over_learn_unless_episodes_end_early(ends_early, expected):
+    env = Scripted(lambda env, action: {"cost": 0.0})
+    model = CPO("MlpPolicy", env, 99, n_steps=64, seed=0).learn(64)
+    env.length -= 3 * ends_early
+    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(expected)
