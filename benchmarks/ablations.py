@@ -11,10 +11,9 @@ from benchmarks.report import print_table
 
 #: For each task, its seeds and the additions that are tried on it.
 STUDY = {
-    "Gather": ([1, 2, 3], ["no_cross_fit", "no_drift", "no_margin", "tanh_critic"]),
-    "Furnace": ([12, 13, 14], ["no_tracking", "no_pacing", "no_shrinking", "no_small_steps", "no_short_traces"]),
-    "PointCircle1": ([12], ["no_whitening"]),
-    "Walker2dVelocity": ([12], ["no_fading", "no_annealing"]),
+    "Gather": ([1, 2, 3], ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
+    "PointCircle1": ([18], ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
+    "HopperVelocity": ([18], ["no_proportion", "no_shrinking", "no_fading", "tanh_critic"]),
 }
 
 

@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--variants", nargs="+", default=["cpo"], help=f"one of {UPDATES}, then any ,name=value")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[15, 16, 17])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[18, 19, 20])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     args = parser.parse_args()
     run_missing(product(args.tasks, args.variants, args.seeds), args.jobs, rerun=True)

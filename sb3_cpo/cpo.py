@@ -380,7 +380,7 @@ class CPO(CostOnPolicyAlgorithm):
             return
         n_updates = self._budget / (self.n_steps * self.n_envs)
         ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, self._evidence)
-        # A tenth of the trust region's radius, which has shrunk by more than that.
+        # A tenth of the trust region's radius, which ``shrinking`` and ``MAX_GROWN_KL`` leave free by now.
         most = 0.1 * (self.target_kl / get_action_dim(self.action_space)) ** 0.5
         log_std -= (log_std - ceiling).clamp(0, most)
 

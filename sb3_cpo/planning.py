@@ -9,7 +9,7 @@ from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import Safeguards, kl_share, weigh_evidence
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import Directions
-from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
+from sb3_cpo.trust_region.subproblem import Solution, StepKind, needed_share, solve_subproblem
 
 #: The margin under the limit, in standard errors of the predicted cost.
 MARGIN = 1.5
@@ -27,7 +27,7 @@ MAX_DRIFT = 0.8
 #: The step still has 98% of pure recovery's effect on a cost.
 REWARD_SHARE = 0.2
 #: A large gradient grows the trust region to at most this share of ``target_kl``. The rest is for the noise's fading.
-MAX_GROWN_KL = 0.8
+MAX_GROWN_KL = 0.75
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,6 @@ def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angl
     return reach * np.sin(np.clip(np.arcsin(drift / scale) + gap / scale, -np.pi / 2, max_angle))
 
 
-def proportional_share(proportion: float, demands: np.ndarray, reach: np.ndarray) -> float:
-    """The factor on a step's KL that scales its length by ``proportion``, but for the part that lowers costs."""
-    needs = np.divide(demands, reach, out=np.zeros_like(reach), where=(demands > 0) & (reach > 0))
-    needed = min(float(needs @ needs), 1.0)
-    return needed + (1 - needed) * proportion**2
-
-
 def plan_step(
     directions: Directions,
     measurement: Measurement,
@@ -104,7 +97,8 @@ def plan_step(
     Set up CPO's subproblem and solve it. This updates ``signal_share``, and bounds the tracker's drift.
 
     :param progress: The share of this call to ``learn`` that is done.
-    :param proportion: The length of the return's gradient, as a share of its usual one.
+    :param proportion: The length of the return's gradient, as a share of its usual one. It scales the part of
+        the step that the constraints leave free.
     """
     sampled = directions.in_units(directions.slopes)
     fitted = directions.in_units(signal_share.true_slopes(directions))
@@ -125,14 +119,16 @@ def plan_step(
     gaps = costs - np.maximum(limits - margins, np.where((limits >= 0) & (measurement.credit == 0), floors, -np.inf))
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
-    if use.pacing:
-        # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
-        max_angles = np.arccos(REWARD_SHARE * evidence.clarities * (1 - progress))
-        demands = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles)
-    else:
-        demands = gaps + tracker.drift
+    # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
+    max_angles = np.arccos(REWARD_SHARE * evidence.clarities * (1 - progress))
+    asked = paces(tracker, reach) * gaps
+    demands = paced_demand(asked, tracker.drift, reach, max_angles) if use.pacing else gaps + tracker.drift
     if use.proportion:
-        max_kl = min(max_kl * proportional_share(proportion, demands, reach), max(max_kl, MAX_GROWN_KL * target_kl))
+        needed = needed_share(slopes, demands, np.sqrt(2 * max_kl))
+        growth = min(needed**2 + (1 - needed**2) * proportion**2, max(MAX_GROWN_KL * target_kl / max_kl, 1))
+        max_kl *= growth
+        if use.pacing and growth > 1:  # Paced slack ends at the reach, and would bind in a longer step.
+            demands = paced_demand(asked, tracker.drift, reach * growth**0.5, max_angles)
 
     solution = solve_subproblem(sampled[0], slopes, demands, np.sqrt(2 * max_kl))
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():

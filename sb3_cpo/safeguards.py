@@ -33,7 +33,7 @@ class Safeguards:
     :param drift: Allow for the change in cost that the slopes keep missing.
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
-    :param proportion: Size each step by the return's gradient, so that rare, large losses count in full.
+    :param proportion: Size each step by the return's gradient, so that rare, large losses count for more.
     :param shrinking: Shrink the trust region toward the end of training.
     :param fading: Lower the action noise toward the end of training.
     :param annealing: Lean on the return's critic toward the end of training, if no episode has ended early.
@@ -115,6 +115,7 @@ def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.n
 
 def _shorten(gae_lambda: float, share: np.ndarray | float) -> np.ndarray:
     """The lambda whose horizon, ``1 / (1 - lambda)``, is this share of the given one's, and at least one step."""
+    # In this form a share of 1 gives exactly ``gae_lambda``, which saves the buffer a pass.
     return np.maximum(gae_lambda - (1 - gae_lambda) * (1 / share - 1), 0)
 
 

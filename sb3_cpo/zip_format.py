@@ -45,8 +45,9 @@ def _from_format_1(algorithm: str, attributes: dict[str, Any], parameters: Param
 
 
 def _from_format_2(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
-    """Start the average of the gradient's length afresh."""
-    parameters["gradient_size"] = {name: th.zeros((), dtype=th.float64) for name in ("mean", "count")}
+    """Start CPO's average of the gradient's length afresh. Users' own algorithms have none."""
+    if "signal_share" in parameters:
+        parameters["gradient_size"] = {name: th.zeros((), dtype=th.float64) for name in ("mean", "count")}
 
 
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as

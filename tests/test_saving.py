@@ -26,6 +26,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from examples.ppo_lagrangian import PPOLagrangian
 from sb3_cpo import CPO, Constraint
 from sb3_cpo.policies import MlpPolicy
 from sb3_cpo.rollout.tracking import CostTracker
@@ -149,6 +150,15 @@ def rewrite(path, target, **members):
         for name in old.namelist():
             new.writestr(name, members.get(name) or old.read(name))
     return target
+
+
+def test_a_migration_adds_nothing_of_cpo_to_another_algorithm(tmp_path):
+    """Its zips in formats 2 and 3 differ only in the header."""
+    model = PPOLagrangian("MlpPolicy", Scripted(), 1, n_steps=8, batch_size=8).learn(8)
+    model.save(tmp_path / "new.zip")
+    header = json.dumps({"format_version": 2, "algorithm": "PPOLagrangian"})
+    loaded = PPOLagrangian.load(rewrite(tmp_path / "new.zip", tmp_path / "old.zip", **{HEADER: header}))
+    assert th.equal(flat(loaded.cost_critic), flat(model.cost_critic))
 
 
 def test_the_newest_fixture_has_what_a_model_saves_now(tmp_path):

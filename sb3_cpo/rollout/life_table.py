@@ -57,7 +57,7 @@ class LifeTable(ArrayState):
 
     @property
     def is_empty(self) -> bool:
-        return not self.longest
+        return not len(self.rows)
 
     @property
     def longest(self) -> int:

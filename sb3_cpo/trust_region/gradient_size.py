@@ -15,7 +15,8 @@ RATE = 0.05
 WARM_UP = 50
 #: The shortest and the longest step, as shares of the usual one.
 PROPORTIONS = (0.2, 3.0)
-#: The average takes a gradient as at most this many times itself, or one freak would shorten steps for long after.
+#: The average takes a gradient as at most this many times itself, and is itself at most this many times the last one.
+#: Else one freak, or a change in the reward's units, would shorten steps for long after.
 FREAK = 10
 
 
@@ -35,5 +36,6 @@ class GradientSize(ArrayState):
         if length == 0:
             return 1.0
         self.count += 1
-        self.mean += max(RATE, 1 / float(self.count)) * (min(length, FREAK * float(self.mean) or length) - self.mean)
+        mean = min(float(self.mean), FREAK * length) or length
+        self.mean = np.array(mean + max(RATE, 1 / self.count) * (min(length, FREAK * mean) - mean))
         return float(np.clip(length / self.mean, *PROPORTIONS))
