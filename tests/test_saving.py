@@ -156,7 +156,7 @@ def test_a_migration_adds_nothing_of_cpo_to_another_algorithm(tmp_path):
     """Its zips in formats 2 and 3 differ only in the header."""
     model = PPOLagrangian("MlpPolicy", Scripted(), 1, n_steps=8, batch_size=8).learn(8)
     model.save(tmp_path / "new.zip")
-    header = json.dumps({"format_version": 2, "algorithm": "PPOLagrangian"})
+    header = json.dumps({"format_version": 2, "algorithm": "CostOnPolicyAlgorithm"})
     loaded = PPOLagrangian.load(rewrite(tmp_path / "new.zip", tmp_path / "old.zip", **{HEADER: header}))
     assert th.equal(flat(loaded.cost_critic), flat(model.cost_critic))
 
