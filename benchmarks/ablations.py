@@ -12,11 +12,10 @@ from benchmarks.report import print_table
 #: For each task, its seeds and the additions that are tried on it.
 STUDY = {
     "Gather": ([1, 2, 3], ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
-    "FrozenLake": ([18, 19, 20], ["no_proportion"]),
+    "FrozenLake": ([18, 19, 20], ["no_proportion", "no_shrinking"]),
     "PendulumTorque": ([18, 19, 20], ["tanh_critic"]),
     "PointCircle1": ([18], ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
-    "HopperVelocity": ([18], ["no_proportion", "tanh_critic"]),
-    "HalfCheetahVelocity": ([18], ["no_shrinking", "no_fading"]),
+    "HalfCheetahVelocity": ([18], ["no_fading"]),
 }
 
 

@@ -14,7 +14,6 @@ from benchmarks.learn import run_missing
 from benchmarks.report import RETURN, STEPS, final, label, load, print_table
 from benchmarks.tasks import TASKS
 
-SEEDS = range(1, 6)
 UPDATES = ["cpo", "plain"]
 #: Beside each task's own limit.
 LIMITS = {"Circle": [5, 20], "Gather": [0.2, 0.4]}
@@ -75,7 +74,7 @@ def main():
     parser.add_argument("--rerun", action="store_true", help="replace the results that exist")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-    runs = [(t, name, seed) for seed in SEEDS for t in LIMITS for names in variants(t).values() for name in names]
+    runs = [run for t in LIMITS for names in variants(t).values() for run in product([t], names, TASKS[t].seeds)]
     run_missing(runs, args.jobs, args.rerun)
     for claim in variants("Circle"):
         print(f"\n{claim}\n")

@@ -113,10 +113,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--variants", nargs="+", default=["cpo"], help=f"one of {UPDATES}, then any ,name=value")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[18, 19, 20])
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default, those of the published rows")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     args = parser.parse_args()
-    run_missing(product(args.tasks, args.variants, args.seeds), args.jobs, rerun=True)
+    runs = [run for name in args.tasks for run in product([name], args.variants, args.seeds or TASKS[name].seeds)]
+    run_missing(runs, args.jobs, rerun=True)
 
 
 if __name__ == "__main__":

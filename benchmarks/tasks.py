@@ -15,6 +15,7 @@ class Task:
     :param window: The number of steps in each window of the excess.
     :param warm_up: The share of training that the excess leaves out, where the first policy may be over the limit.
     :param costs: For ``CostWrapper``, with ``cost_limit`` in place of the declared limit.
+    :param seeds: Seeds that played no part in choosing the defaults.
     """
 
     env_id: str
@@ -24,6 +25,7 @@ class Task:
     warm_up: float = 0.1
     costs: dict = field(default_factory=dict)
     cost_limit: dict | None = None
+    seeds: tuple = (18, 19, 20)
 
     def make_env(self):
         env = gym.make(self.env_id)
@@ -39,8 +41,8 @@ def touches_a_vase(obs, action, next_obs, info):
 
 GROUPS = {
     "built-in": {
-        "Circle": Task("sb3_cpo/PointCircle-v0", 200_000),
-        "Gather": Task("sb3_cpo/PointGather-v0", 200_000),
+        "Circle": Task("sb3_cpo/PointCircle-v0", 200_000, seeds=(1, 2, 3, 4, 5)),
+        "Gather": Task("sb3_cpo/PointGather-v0", 200_000, seeds=(1, 2, 3, 4, 5)),
     },
     "small": {
         "TwoBudgets": Task("small/TwoBudgets-v0", 200_000, n_envs=1),
@@ -54,7 +56,7 @@ GROUPS = {
     },
     "safety-gymnasium": {
         "HalfCheetahVelocity": Task("SafetyHalfCheetahVelocity-v1", 2_000_000, warm_up=0),
-        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0),
+        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0, seeds=(21, 22, 23)),
         "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0),
         "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0),
         "PointCircle1": Task("SafetyPointCircle1-v0", 1_000_000, window=100_000),
@@ -65,6 +67,7 @@ GROUPS = {
             window=100_000,
             costs={"hazards": "cost_hazards", "vases": touches_a_vase},
             cost_limit={"hazards": 25, "vases": 25},
+            seeds=(18,),
         ),
     },
 }

@@ -205,10 +205,8 @@ class CPO(CostOnPolicyAlgorithm):
     def safeguards(self) -> Safeguards:
         """The additions to the paper's update that are in use."""
         use = Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
-        if self.life_table.lengths_vary:
-            # An early end is a rare, large loss. Short traces would miss its cause.
-            return replace(use, annealing=False)
-        return use if self.gradient_size.is_settled else replace(use, proportion=False)
+        # An early end is a rare, large loss, which cannot wait for the gradients' usual length to settle.
+        return use if self.life_table.lengths_vary or self.gradient_size.is_settled else replace(use, proportion=False)
 
     @property
     def _limits(self) -> np.ndarray:
@@ -251,7 +249,9 @@ class CPO(CostOnPolicyAlgorithm):
             self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
 
     def _compute_advantages(self, buffer: CostRolloutBuffer, *args: Any) -> th.Tensor:
-        buffer.advantage_lambda = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
+        shortened = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
+        # Short traces would miss the cause of an early end, and the policy would keep falling.
+        buffer.advantage_lambda = buffer.gae_lambda if self.life_table.lengths_vary else shortened
         return super()._compute_advantages(buffer, *args)
 
     def train(self) -> None:

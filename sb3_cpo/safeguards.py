@@ -36,7 +36,7 @@ class Safeguards:
     :param proportion: Size each step by the return's gradient, so that rare, large losses count for more.
     :param shrinking: Shrink the trust region toward the end of training.
     :param fading: Lower the action noise toward the end of training.
-    :param annealing: Lean on the return's critic toward the end of training, if no episode has ended early.
+    :param annealing: Lean on the return's critic toward the end of training.
     :param small_steps: Change the actor and the critics less while a rollout says little about a cost.
     :param short_traces: Lean on the critics while a rollout says little about a cost.
     :param whitening: Whiten the observations while a rollout says little about a cost.

@@ -118,6 +118,13 @@ def test_traces_shorten_over_learn_unless_episodes_end_early(ends_early, expecte
     assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(expected)
 
 
+def test_a_rare_cost_shortens_the_return_traces_unless_episodes_end_early():
+    model = train(rare, 1)
+    assert model.learn(256).rollout_buffer.advantage_lambda < 0.9
+    model.get_env().envs[0].unwrapped.length -= 3
+    assert model.learn(512).rollout_buffer.advantage_lambda == model.gae_lambda
+
+
 def plan_for(cost_slopes, gaps, proportion):
     """A plan late in ``learn``, for exact slopes. The return's is along the first axis."""
     gradients = np.vstack([np.eye(len(gaps) + 1)[0], cost_slopes])
