@@ -37,5 +37,5 @@ class GradientSize(ArrayState):
             return 1.0
         self.count += 1
         mean = min(float(self.mean), FREAK * length) or length
-        self.mean = np.array(mean + max(RATE, 1 / self.count) * (min(length, FREAK * mean) - mean))
+        self.mean = np.array(mean + max(RATE, 1 / float(self.count)) * (min(length, FREAK * mean) - mean))
         return float(np.clip(length / self.mean, *PROPORTIONS))
