@@ -13,9 +13,8 @@ from benchmarks.report import print_table
 STUDY = {
     "Gather": ([1, 2, 3], ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
     "FrozenLake": ([18, 19, 20], ["no_proportion", "no_shrinking"]),
-    "PendulumTorque": ([18, 19, 20], ["tanh_critic"]),
+    "PendulumTorque": ([18, 19, 20], ["tanh_critic", "no_fading"]),
     "PointCircle1": ([18], ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
-    "HalfCheetahVelocity": ([18], ["no_fading"]),
 }
 
 
