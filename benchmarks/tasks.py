@@ -15,7 +15,7 @@ class Task:
     :param window: The number of steps in each window of the excess.
     :param warm_up: The share of training that the excess leaves out, where the first policy may be over the limit.
     :param costs: For ``CostWrapper``, with ``cost_limit`` in place of the declared limit.
-    :param seeds: Seeds that played no part in choosing the defaults.
+    :param seeds: Those of the published rows.
     """
 
     env_id: str
