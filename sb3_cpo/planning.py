@@ -82,6 +82,12 @@ def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angl
     return reach * np.sin(np.clip(np.arcsin(drift / scale) + gap / scale, -np.pi / 2, max_angle))
 
 
+def kl_growth(slopes: np.ndarray, demands: np.ndarray, max_kl: float, proportion: float, target_kl: float) -> float:
+    """The factor on the trust region that scales the step by ``proportion``, but for the part that ``demands`` take."""
+    needed = needed_share(slopes, demands, np.sqrt(2 * max_kl))
+    return min(needed**2 + (1 - needed**2) * proportion**2, max(MAX_GROWN_KL * target_kl / max_kl, 1))
+
+
 def plan_step(
     directions: Directions,
     measurement: Measurement,
@@ -123,12 +129,10 @@ def plan_step(
     max_angles = np.arccos(REWARD_SHARE * evidence.clarities * (1 - progress))
     asked = paces(tracker, reach) * gaps
     demands = paced_demand(asked, tracker.drift, reach, max_angles) if use.pacing else gaps + tracker.drift
-    if use.proportion:
-        needed = needed_share(slopes, demands, np.sqrt(2 * max_kl))
-        growth = min(needed**2 + (1 - needed**2) * proportion**2, max(MAX_GROWN_KL * target_kl / max_kl, 1))
-        max_kl *= growth
-        if use.pacing and growth > 1:  # Paced slack ends at the reach, and would bind in a longer step.
-            demands = paced_demand(asked, tracker.drift, reach * growth**0.5, max_angles)
+    growth = kl_growth(slopes, demands, max_kl, proportion, target_kl) if use.proportion else 1.0
+    max_kl *= growth
+    if use.pacing and growth > 1:  # Paced slack ends at the reach, and would bind in a longer step.
+        demands = paced_demand(asked, tracker.drift, reach * growth**0.5, max_angles)
 
     solution = solve_subproblem(sampled[0], slopes, demands, np.sqrt(2 * max_kl))
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():

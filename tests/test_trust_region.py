@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -5,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import kl_divergence
 from torch import nn
 
-from sb3_cpo import CPO
+from sb3_cpo import CPO, CostWrapper
 from sb3_cpo.planning import paced_demand
 from sb3_cpo.scaling import ObservationScaler
 from sb3_cpo.structure import find_actor_parameters
@@ -14,7 +15,7 @@ from sb3_cpo.trust_region.directions import find_directions, natural_gradients
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
 from sb3_cpo.trust_region.fisher import AutogradFisher, MlpFisher, _eigenpairs, make_fisher_product
 from sb3_cpo.trust_region.line_search import line_search
-from tests.helpers import ACTION_SPACES, Scripted
+from tests.helpers import ACTION_SPACES, Scripted, logged
 
 CASES = [
     *((name, {}, {"activation_fn": fn}, MlpFisher) for name in ACTION_SPACES for fn in (nn.Tanh, nn.ReLU)),
@@ -191,3 +192,13 @@ def test_an_outlier_rescales_no_weight():
     before, obs[0, 0] = layer.weight.detach().clone(), 1e4
     scaler.update(obs, [layer], [False])
     assert th.equal(layer.weight, before)
+
+
+def test_the_default_solver_converges_on_few_features_where_two_steps_do_not():
+    def gain(cg_max_steps):
+        env = CostWrapper(gym.make("Pendulum-v1"), lambda *_: 0.0)
+        model = CPO("MlpPolicy", env, 1, n_steps=1024, cg_max_steps=cg_max_steps, sub_sampling_factor=1, seed=0)
+        return logged(model.learn(1024))["train/policy_objective"]
+
+    assert gain(None) == pytest.approx(gain(100), rel=1e-3)
+    assert gain(2) != pytest.approx(gain(100), rel=1e-2)
