@@ -249,9 +249,9 @@ class CPO(CostOnPolicyAlgorithm):
             self.ledger = replace(self.ledger, signals=self.ledger.signals + bonus)
 
     def _compute_advantages(self, buffer: CostRolloutBuffer, *args: Any) -> th.Tensor:
-        shortened = return_lambda(buffer.gae_lambda, self._progress, self._evidence, self.safeguards)
-        # Short traces would miss the cause of an early end, and the policy would keep falling.
-        buffer.advantage_lambda = buffer.gae_lambda if self.life_table.lengths_vary else shortened
+        buffer.advantage_lambda = return_lambda(
+            buffer.gae_lambda, self._progress, self.life_table.early_ends, self._evidence, self.safeguards
+        )
         return super()._compute_advantages(buffer, *args)
 
     def train(self) -> None:

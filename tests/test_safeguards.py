@@ -1,5 +1,6 @@
 """How the update follows what a rollout says about the costs."""
 
+import itertools
 from dataclasses import replace
 
 import gymnasium as gym
@@ -110,12 +111,27 @@ def test_no_step_exceeds_target_kl_however_large_its_gradient():
     assert max(kls) <= model.target_kl
 
 
-@pytest.mark.parametrize(("ends_early", "expected"), [(False, 1 - 0.02 * 5**0.75), (True, 0.98)])
-def test_traces_shorten_over_learn_unless_episodes_end_early(ends_early, expected):
+@pytest.mark.parametrize(("lengths", "power"), [([8], 1), ([*9 * [8], 4], 2 / 3), ([8, 4], 0)])
+def test_traces_shorten_over_learn_the_less_the_more_episodes_end_early(lengths, power):
+    """Each rollout holds a whole number of cycles of these lengths."""
+    env, cycle = Scripted(lambda env, action: {"cost": 0.0}), itertools.cycle(lengths)
+
+    def choose_length(observation):
+        if env.age == 0:
+            env.length = next(cycle)
+        return observation
+
+    model = CPO("MlpPolicy", gym.wrappers.TransformObservation(env, choose_length, None), 99, n_steps=456, seed=0)
+    assert model.learn(4 * 456).rollout_buffer.advantage_lambda == pytest.approx(1 - 0.02 * 5 ** (0.75 * power))
+
+
+def test_traces_shorten_again_once_episodes_stop_ending_early():
     env = Scripted(lambda env, action: {"cost": 0.0})
     model = CPO("MlpPolicy", env, 99, n_steps=64, seed=0).learn(64)
-    env.length -= 3 * ends_early
-    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(expected)
+    env.length -= 3
+    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == 0.98
+    env.length += 3
+    assert model.learn(20 * 64).rollout_buffer.advantage_lambda < 0.95
 
 
 def test_a_rare_cost_shortens_the_return_traces_unless_episodes_end_early():
