@@ -26,6 +26,7 @@ from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import (
+    ROOM_TO_GROW,
     Evidence,
     Safeguards,
     cost_lambdas,
@@ -205,8 +206,9 @@ class CPO(CostOnPolicyAlgorithm):
     def safeguards(self) -> Safeguards:
         """The additions to the paper's update that are in use."""
         use = Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
-        # An early end is a rare, large loss, which cannot wait for the gradients' usual length to settle.
-        return use if self.life_table.lengths_vary or self.gradient_size.is_settled else replace(use, proportion=False)
+        # An early end gives a gradient many times the usual. Until a step has room to grow, the rest would only shrink.
+        lacks_room = self.life_table.lengths_vary and self._progress < ROOM_TO_GROW
+        return replace(use, proportion=False) if lacks_room or not self.gradient_size.is_settled else use
 
     @property
     def _limits(self) -> np.ndarray:

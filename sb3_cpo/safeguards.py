@@ -13,9 +13,11 @@ PRECISION, MIN_RELIABILITY = 0.3, 0.2
 CONTRAST_SHARES = (0.1, 0.2)
 #: The trust region at the end of ``learn``, as a share of ``target_kl``, and the power of time that it falls by.
 FINAL_KL, SHRINKING_POWER = 0.05, 1.5
+#: By this share of ``learn``, the trust region has shrunk enough for a large gradient to double it.
+ROOM_TO_GROW = 0.5
 #: The horizon of the return's traces at the end of ``learn``, as a share of the first.
 FINAL_TRACE = 0.2
-#: Annealing weakens as more episodes end early, and stops at this share of them.
+#: The return's traces shorten less as more episodes end early, and not at all from this share of them on.
 MANY_EARLY_ENDS = 0.3
 #: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
 FADE_START, FADE_DEPTH, FADE_RATE = 0.25, 2.3, 0.008
@@ -110,8 +112,8 @@ def return_lambda(gae_lambda: float, progress: float, early_ends: float, evidenc
 
     :param early_ends: The share of recent episodes that ended early. Short traces would miss the cause of a fall.
     """
-    annealed = FINAL_TRACE ** (use.annealing * progress * max(1 - early_ends / MANY_EARLY_ENDS, 0))
-    return float(_shorten(gae_lambda, evidence.clarity ** (2 * use.short_traces * (early_ends == 0)) * annealed))
+    share = evidence.clarity ** (2 * use.short_traces) * FINAL_TRACE ** (use.annealing * progress)
+    return float(_shorten(gae_lambda, share ** max(1 - early_ends / MANY_EARLY_ENDS, 0)))
 
 
 def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.ndarray:

@@ -91,14 +91,16 @@ def test_a_freak_or_missing_gradient_does_not_stall_later_steps():
     assert [size.proportion(1e-9) for _ in range(50)][-1] > 0.5
 
 
-@pytest.mark.parametrize(
-    ("ends_early", "n_updates", "expected"), [(False, 2, False), (True, 2, True), (False, 50, True)]
-)
-def test_steps_follow_their_gradients_after_an_early_end_or_a_warm_up(ends_early, n_updates, expected):
-    env = Scripted()
+@pytest.mark.parametrize(("ends_early", "n_updates", "first"), [(False, 20, 5), (True, 20, 10), (True, 8, 5)])
+def test_steps_follow_their_gradients_after_a_warm_up_and_late_if_episodes_end_early(
+    ends_early, n_updates, first, monkeypatch
+):
+    monkeypatch.setattr("sb3_cpo.trust_region.gradient_size.WARM_UP", 5)
+    env, in_use = Scripted(), []
     model = CPO("MlpPolicy", env, 99, n_steps=16, seed=0).learn(16)
     env.length -= 3 * ends_early
-    assert model.learn(n_updates * 16).safeguards.proportion == expected
+    model.learn(n_updates * 16, Hooks(rollout_end=lambda _: in_use.append(model.safeguards.proportion)))
+    assert in_use == [update >= first for update in range(n_updates)]
 
 
 def test_no_step_exceeds_target_kl_however_large_its_gradient():

@@ -17,6 +17,8 @@ from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
+from benchmarks.pinned_stack import replay
+from sb3_cpo import CPO
 from sb3_cpo.envs.safety_gymnasium.package import sg
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date:DeprecationWarning")
@@ -25,6 +27,8 @@ ADAPTER = "sb3_cpo.envs.safety_gymnasium"
 IDS = [name for name, spec in gym.registry.items() if str(spec.entry_point).startswith(ADAPTER)]
 # Recorded by: python benchmarks/pinned_stack.py PINNED_PYTHON --steps 3 --save tests/data/pinned_stack.npz
 PINNED = dict(np.load(Path(__file__).parent / "data" / "pinned_stack.npz"))
+# The same, with --steps 90, for tasks that incur costs before the two stacks drift apart.
+PINNED_COSTS = dict(np.load(Path(__file__).parent / "data" / "pinned_costs.npz"))
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +148,21 @@ def test_first_steps_match_the_pinned_stack(env_id):
     if env_id == "SafetyRacecarGoal1-v0":
         rows[1:, :3] = expected[1:, :3]  # The accelerometer differs by several m/s^2 while the car lands.
     np.testing.assert_allclose(rows, expected, rtol=1e-5, atol=PINNED_TOLERANCES.get(env_id, 1e-5))
+
+
+@pytest.mark.parametrize("env_id", PINNED_COSTS)
+def test_costs_fall_on_the_steps_that_they_do_on_the_pinned_stack(env_id):
+    pinned, ours = replay(env_id, PINNED_COSTS[env_id], nudge=0.0)
+    assert set(pinned[:, -1]) == {0, 1}
+    np.testing.assert_array_equal(ours[:, -1], pinned[:, -1])
+
+
+def test_cpo_learns_from_an_id_under_the_declared_limit():
+    """A hopper that keeps falling lasts about 20 steps."""
+    model = CPO("MlpPolicy", "SafetyHopperVelocity-v1", n_steps=1024, seed=0).learn(12 * 1024)
+    assert model.cost_limit == 25
+    assert 0 < model.recent_costs["cost"] <= 25
+    assert np.mean([episode["l"] for episode in model.ep_info_buffer]) > 45
 
 
 def test_workers_that_never_imported_sb3_cpo_find_the_task_by_its_prefix():
