@@ -233,6 +233,9 @@ class CPO(CostOnPolicyAlgorithm):
     def _is_shaping(self) -> bool:
         return bool(self.shaping_weight and self._kinds)
 
+    def _has_kind(self, kind: str) -> np.ndarray:
+        return np.array([own == kind for own in self._kinds.values()], dtype=bool)
+
     def _default_cost_gamma(self) -> float:
         """
         Look about an episode ahead, from 100 to 333 steps: a critic that looks further learns a rare cost sooner.
@@ -252,7 +255,7 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _compute_advantages(self, buffer: CostRolloutBuffer, *args: Any) -> th.Tensor:
         buffer.advantage_lambda = return_lambda(
-            buffer.gae_lambda, self._progress, self.life_table.early_ends, self._evidence, self.safeguards
+            buffer.gae_lambda, self._progress, self.life_table.lengths_vary, self._evidence, self.safeguards
         )
         return super()._compute_advantages(buffer, *args)
 
@@ -294,10 +297,9 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _measure_costs(self) -> Measurement:
         """Estimate what the policy that collected the rollout costs."""
-        is_average = np.array([kind == "average" for kind in self._kinds.values()], dtype=bool)
         if self.ledger.ages[0].max() < ENDLESS // 10 <= self.ledger.ages.max() + 1:
             warn_if_no_episode_ended(self._kinds, self.life_table)
-        measurement = self.life_table.measure(self.ledger, is_average)
+        measurement = self.life_table.measure(self.ledger, self._has_kind("average"))
         self.cost_tracker.observe(measurement)
         return measurement
 
@@ -346,6 +348,7 @@ class CPO(CostOnPolicyAlgorithm):
             directions,
             measurement,
             self._limits,
+            self._has_kind("probability"),
             self.target_kl,
             self._progress,
             self.cost_tracker,

@@ -92,6 +92,7 @@ def plan_step(
     directions: Directions,
     measurement: Measurement,
     limits: np.ndarray,
+    is_probability: np.ndarray,
     target_kl: float,
     progress: float,
     tracker: CostTracker,
@@ -102,6 +103,8 @@ def plan_step(
     """
     Set up CPO's subproblem and solve it. This updates ``signal_share``, and bounds the tracker's drift.
 
+    :param is_probability: Which limits are on a chance. Lowering one comes before the reward, whose share of each
+        step would keep it just over its limit.
     :param progress: The share of this call to ``learn`` that is done.
     :param proportion: The length of the return's gradient, as a share of its usual one. It scales the part of
         the step that the constraints leave free.
@@ -126,7 +129,7 @@ def plan_step(
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
     # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
-    max_angles = np.arccos(REWARD_SHARE * evidence.clarities * (1 - progress))
+    max_angles = np.arccos(REWARD_SHARE * ~is_probability * evidence.clarities * (1 - progress))
     asked = paces(tracker, reach) * gaps
     demands = paced_demand(asked, tracker.drift, reach, max_angles) if use.pacing else gaps + tracker.drift
     growth = kl_growth(slopes, demands, max_kl, proportion, target_kl) if use.proportion else 1.0

@@ -17,8 +17,6 @@ FINAL_KL, SHRINKING_POWER = 0.05, 1.5
 ROOM_TO_GROW = 0.5
 #: The horizon of the return's traces at the end of ``learn``, as a share of the first.
 FINAL_TRACE = 0.2
-#: The return's traces shorten less as more episodes end early, and not at all from this share of them on.
-MANY_EARLY_ENDS = 0.3
 #: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
 FADE_START, FADE_DEPTH, FADE_RATE = 0.25, 2.3, 0.008
 #: The damping grows as one over the reliability, to a power that is higher by this when observations are whitened.
@@ -106,14 +104,15 @@ def critic_epochs(n_epochs: int, evidence: Evidence, use: Safeguards) -> int:
     return max(round(n_epochs * evidence.clarity**use.small_steps), 1)
 
 
-def return_lambda(gae_lambda: float, progress: float, early_ends: float, evidence: Evidence, use: Safeguards) -> float:
+def return_lambda(gae_lambda: float, progress: float, ends_early: bool, evidence: Evidence, use: Safeguards) -> float:
     """
     The return's lambda. Long traces find the way out of a habit that the critic expects; short ones vary less.
 
-    :param early_ends: The share of recent episodes that ended early. Short traces would miss the cause of a fall.
+    :param ends_early: Whether episodes can end early. Short traces would miss the cause of a fall, so they then wait
+        for a gradient that stands out from its noise, which it does not while falls are frequent.
     """
     share = evidence.clarity ** (2 * use.short_traces) * FINAL_TRACE ** (use.annealing * progress)
-    return float(_shorten(gae_lambda, share ** max(1 - early_ends / MANY_EARLY_ENDS, 0)))
+    return float(_shorten(gae_lambda, share**evidence.contrast if ends_early else share))
 
 
 def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.ndarray:

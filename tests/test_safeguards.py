@@ -1,6 +1,5 @@
 """How the update follows what a rollout says about the costs."""
 
-import itertools
 from dataclasses import replace
 
 import gymnasium as gym
@@ -42,15 +41,19 @@ def test_a_limit_of_zero_is_not_taken_for_a_poorly_measured_one():
     assert critic_steps(train(rare, 0)) == [90, 90]
 
 
-@pytest.mark.parametrize(("progress", "variance", "share"), [(0, 0, 0.2), (0.5, 0, 0.1), (1, 0, 0), (0, 1e6, 0.04)])
-def test_the_share_of_a_recovery_step_that_goes_to_the_reward(progress, variance, share):
+@pytest.mark.parametrize(
+    ("progress", "variance", "is_probability", "share"),
+    [(0, 0, False, 0.2), (0.5, 0, False, 0.1), (1, 0, False, 0), (0, 1e6, False, 0.04), (0, 0, True, 0)],
+)
+def test_the_share_of_a_recovery_step_that_goes_to_the_reward(progress, variance, is_probability, share):
     """The return and the cost have one direction each, and the cost is far over its limit."""
     directions = Directions(th.eye(2), np.ones(2), slopes=np.eye(2), noise=0.95 * np.eye(2), basis=np.eye(2))
     measurement = Measurement(*np.array([[100.0], [variance], [10.0]]), complete=np.array([True]), credit=np.zeros(1))
     tracker = CostTracker(1)
     tracker.observe(measurement)
     use = replace(CPO("MlpPolicy", Scripted(), 1).safeguards, margin=False)
-    plan = plan_step(directions, measurement, np.ones(1), 0.01, progress, tracker, SignalShare(2), 1, use)
+    limits = np.ones(1), np.array([is_probability])
+    plan = plan_step(directions, measurement, *limits, 0.01, progress, tracker, SignalShare(2), 1, use)
     direction = plan.solution.step / np.sqrt(2 * plan.max_kl)
     np.testing.assert_allclose(direction, [share, -np.sqrt(1 - share**2)], atol=1e-3)
 
@@ -113,27 +116,17 @@ def test_no_step_exceeds_target_kl_however_large_its_gradient():
     assert max(kls) <= model.target_kl
 
 
-@pytest.mark.parametrize(("lengths", "power"), [([8], 1), ([*9 * [8], 4], 2 / 3), ([8, 4], 0)])
-def test_traces_shorten_over_learn_the_less_the_more_episodes_end_early(lengths, power):
-    """Each rollout holds a whole number of cycles of these lengths."""
-    env, cycle = Scripted(lambda env, action: {"cost": 0.0}), itertools.cycle(lengths)
-
-    def choose_length(observation):
-        if env.age == 0:
-            env.length = next(cycle)
-        return observation
-
-    model = CPO("MlpPolicy", gym.wrappers.TransformObservation(env, choose_length, None), 99, n_steps=456, seed=0)
-    assert model.learn(4 * 456).rollout_buffer.advantage_lambda == pytest.approx(1 - 0.02 * 5 ** (0.75 * power))
-
-
-def test_traces_shorten_again_once_episodes_stop_ending_early():
+@pytest.mark.parametrize(
+    ("ends_early", "signal", "power"), [(False, 0.0, 1), (True, 0.0, 0), (True, 0.15, 0.5), (True, 0.5, 1)]
+)
+def test_traces_shorten_over_learn_unless_episodes_end_early_and_the_gradient_is_noise(
+    ends_early, signal, power, monkeypatch
+):
+    monkeypatch.setattr(SignalShare, "leading", signal)
     env = Scripted(lambda env, action: {"cost": 0.0})
     model = CPO("MlpPolicy", env, 99, n_steps=64, seed=0).learn(64)
-    env.length -= 3
-    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == 0.98
-    env.length += 3
-    assert model.learn(20 * 64).rollout_buffer.advantage_lambda < 0.95
+    env.length -= 3 * ends_early
+    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(1 - 0.02 * 5 ** (0.75 * power))
 
 
 def test_a_rare_cost_shortens_the_return_traces_unless_episodes_end_early():
@@ -154,7 +147,7 @@ def plan_for(cost_slopes, gaps, proportion):
     tracker.observe(measurement)
     use = replace(CPO("MlpPolicy", Scripted(), 1).safeguards, margin=False, proportion=True)
     share = SignalShare(len(slopes))
-    return plan_step(directions, measurement, 200 - np.array(gaps), 1, 0.9, tracker, share, proportion, use)
+    return plan_step(directions, measurement, 200 - np.array(gaps), ones < 0, 1, 0.9, tracker, share, proportion, use)
 
 
 @pytest.mark.parametrize(("gap", "proportion"), [(-100, 0.5), (-100, 3), (0.1, 0.2), (0.1, 0.9), (100, 0.2)])

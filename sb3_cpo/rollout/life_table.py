@@ -74,11 +74,6 @@ class LifeTable(ArrayState):
         ends, steps = self.rows[:, :2].T
         return bool(((ends > 0) & (ends < steps)).any())
 
-    @property
-    def early_ends(self) -> float:
-        """The share of recent episodes that ended sooner than the longest has."""
-        return float(1 - np.prod(1 - self._rates()[:-1, 0]))
-
     def measure(self, ledger: Ledger, is_average: np.ndarray) -> Measurement:
         """Add a rollout to the table and estimate the cost of the policy that made it."""
         # The oldest steps share a row, so that episodes that never end do not grow the table for ever.
