@@ -5,22 +5,33 @@ Turn off one addition to the paper's update at a time: run what is missing, and 
 """
 
 import argparse
+from itertools import product
 
 from benchmarks.learn import run_missing
 from benchmarks.report import print_table
+from benchmarks.tasks import TASKS
 
-#: For each task, its seeds and the additions that are tried on it.
+#: For each task, how many of its seeds are run, and the additions that are tried on it.
 STUDY = {
-    "Gather": ([1, 2, 3], ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
-    "FrozenLake": ([18, 19, 20], ["no_proportion", "no_shrinking"]),
-    "PendulumTorque": ([18, 19, 20], ["tanh_critic", "no_fading"]),
-    "PointCircle1": ([18], ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
+    "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
+    "Motors": (3, ["no_tracking", "no_pacing"]),
+    "Furnace": (3, ["no_tracking", "no_pacing"]),
+    "Echo": (3, ["no_tracking", "no_pacing"]),
+    "FrozenLake": (3, ["no_shrinking"]),
+    "HalfCheetahVelocity": (1, ["no_fading"]),
+    "HopperVelocity": (1, ["no_proportion", "tanh_critic"]),
+    "PointCircle1": (1, ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
 }
 
 
+def variants_and_seeds(task):
+    n_seeds, variants = STUDY[task]
+    return ["cpo", *variants], TASKS[task].seeds[:n_seeds]
+
+
 def print_study(task):
-    seeds, variants = STUDY[task]
-    print_table([(task, variant) for variant in ["cpo", *variants]], seeds)
+    variants, seeds = variants_and_seeds(task)
+    print_table(product([task], variants), seeds)
 
 
 def main():
@@ -28,7 +39,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on one thread")
     parser.add_argument("--rerun", action="store_true", help="replace the results that exist")
     args = parser.parse_args()
-    runs = [(task, name, seed) for task, (seeds, names) in STUDY.items() for name in ["cpo", *names] for seed in seeds]
+    runs = [run for task in STUDY for run in product([task], *variants_and_seeds(task))]
     run_missing(runs, args.jobs, args.rerun)
     for task in STUDY:
         print()
