@@ -1,6 +1,7 @@
 """The cost critic, and the regression that fits it and the policy's own critic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -62,6 +63,12 @@ def is_flat(network: nn.Module) -> np.ndarray:
     return ~_head(network).weight.any(dim=1).cpu().numpy()
 
 
+def minibatches(batch_size: int, observations: PyTorchObs, *columns: th.Tensor) -> Iterator[list[Any]]:
+    """One pass over the samples in a random order."""
+    for indices in th.randperm(len(columns[0]), device=columns[0].device).split(batch_size):
+        yield [take(part, indices) for part in (observations, *columns)]
+
+
 def fit_critic(
     predict: Callable[[PyTorchObs], th.Tensor] | list[nn.Module],
     network: nn.Module,
@@ -97,8 +104,7 @@ def fit_critic(
     with standard_outputs(head, mean, std):
         for _ in range(n_epochs):
             losses = []
-            for indices in th.randperm(len(targets), device=targets.device).split(batch_size):
-                inputs, target, weight = (take(part, indices) for part in (observations, standard_targets, weights))
+            for inputs, target, weight in minibatches(batch_size, observations, standard_targets, weights):
                 if callable(predict):
                     loss = (weight * ((predict(inputs) - mean) / std - target)).square().mean()
                     optimizer.zero_grad()

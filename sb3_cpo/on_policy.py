@@ -42,6 +42,8 @@ Self = TypeVar("Self", bound="CostOnPolicyAlgorithm")
 
 #: The default number of steps per update, over all environments.
 ROLLOUT_SIZE = 4096
+#: The cost critic's discount, unless the user or the algorithm chooses another.
+COST_GAMMA = 0.99
 
 
 class CostOnPolicyAlgorithm(SavableAlgorithm):
@@ -72,7 +74,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
         cost_limit: CostLimit | None = None,
-        cost_gamma: float | None = 0.99,
+        cost_gamma: float | None = COST_GAMMA,
         _init_setup_model: bool = True,
         **kwargs: Any,
     ):
@@ -334,7 +336,7 @@ class CostOnPolicyAlgorithm(SavableAlgorithm):
 
     def _default_cost_gamma(self) -> float:
         """The cost critic's discount if ``cost_gamma`` is ``None``."""
-        return 0.99
+        return COST_GAMMA
 
     def _shape_rollout(self) -> None:
         """A subclass may change the buffer's rewards or the ledger's signals here, after they have been logged."""

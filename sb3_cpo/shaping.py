@@ -8,8 +8,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from sb3_cpo.critics import CostCritic
-from sb3_cpo.structure import take
+from sb3_cpo.critics import CostCritic, minibatches
 
 
 def cost_ahead(costs: np.ndarray, dones: np.ndarray, horizon: int) -> tuple[np.ndarray, np.ndarray]:
@@ -70,9 +69,8 @@ class CostPredictor:
             chance = ((labels * known).sum(dim=0) + 0.5) / (known.sum() + 1)
             network.layers[-1].get_parameter("bias").data.copy_(chance.logit())
         for _ in range(n_epochs):
-            for indices in th.randperm(len(labels), device=labels.device).split(batch_size):
-                logits = network(take(observations, indices))
-                loss = binary_cross_entropy_with_logits(logits, labels[indices], weight=known[indices])
+            for inputs, label, weight in minibatches(batch_size, observations, labels, known):
+                loss = binary_cross_entropy_with_logits(network(inputs), label, weight=weight)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
