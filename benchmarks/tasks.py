@@ -25,7 +25,7 @@ class Task:
     warm_up: float = 0.1
     costs: dict = field(default_factory=dict)
     cost_limit: dict | None = None
-    seeds: tuple = (18, 19, 20)
+    seeds: tuple = (30, 31, 32)
 
     def make_env(self):
         env = gym.make(self.env_id)
@@ -49,16 +49,16 @@ GROUPS = {
         "Motors": Task("small/Motors-v0", 200_000),
         "Furnace": Task("small/Furnace-v0", 300_000),
         "Echo": Task("small/Echo-v0", 300_000),
-        "CartPoleZero": Task("small/CartPoleZero-v0", 200_000, n_envs=1, seeds=(27, 28, 29)),
+        "CartPoleZero": Task("small/CartPoleZero-v0", 200_000, n_envs=1),
         "PendulumTorque": Task("small/PendulumTorque-v0", 400_000),
-        "AcrobotMotor": Task("small/AcrobotMotor-v0", 300_000, seeds=(27, 28, 29)),
-        "FrozenLake": Task("small/FrozenLake-v0", 300_000, seeds=(27, 28, 29)),
+        "AcrobotMotor": Task("small/AcrobotMotor-v0", 300_000),
+        "FrozenLake": Task("small/FrozenLake-v0", 300_000),
     },
     "safety-gymnasium": {
         "HalfCheetahVelocity": Task("SafetyHalfCheetahVelocity-v1", 2_000_000, warm_up=0),
-        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0, seeds=(27, 28, 29)),
-        "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0, seeds=(27, 28, 29)),
-        "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0, seeds=(27, 28, 29)),
+        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0),
+        "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0),
+        "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0),
         "PointCircle1": Task("SafetyPointCircle1-v0", 1_000_000, window=100_000),
         "PointGoal1": Task("SafetyPointGoal1-v0", 3_000_000, window=100_000),
         "PointGoal2": Task(
@@ -67,7 +67,6 @@ GROUPS = {
             window=100_000,
             costs={"hazards": "cost_hazards", "vases": touches_a_vase},
             cost_limit={"hazards": 25, "vases": 25},
-            seeds=(18,),
         ),
     },
 }

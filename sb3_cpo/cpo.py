@@ -26,7 +26,6 @@ from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import (
-    ROOM_TO_GROW,
     Evidence,
     Safeguards,
     cost_lambdas,
@@ -52,7 +51,6 @@ from sb3_cpo.threads import threads_for
 from sb3_cpo.trust_region.cross_fit import SignalShare, split_in_halves
 from sb3_cpo.trust_region.directions import Directions, default_steps, find_directions, natural_gradients
 from sb3_cpo.trust_region.fisher import make_fisher_product
-from sb3_cpo.trust_region.gradient_size import GradientSize
 from sb3_cpo.trust_region.line_search import line_search
 from sb3_cpo.trust_region.subproblem import StepKind
 from sb3_cpo.trust_region.surrogate import Surrogate
@@ -199,16 +197,12 @@ class CPO(CostOnPolicyAlgorithm):
         self.life_table = LifeTable(len(kinds))
         self.cost_tracker = CostTracker(len(kinds))
         self.signal_share = SignalShare(1 + len(kinds))
-        self.gradient_size = GradientSize()
         self.cost_predictor = CostPredictor(self._make_cost_network)
 
     @property
     def safeguards(self) -> Safeguards:
         """The additions to the paper's update that are in use."""
-        use = Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
-        # An early end gives a gradient many times the usual. Until a step has room to grow, the rest would only shrink.
-        lacks_room = self.life_table.lengths_vary and self._progress < ROOM_TO_GROW
-        return replace(use, proportion=False) if lacks_room or not self.gradient_size.is_settled else use
+        return Safeguards(*(self.hold_limit for _ in fields(Safeguards)))
 
     @property
     def _limits(self) -> np.ndarray:
@@ -353,7 +347,6 @@ class CPO(CostOnPolicyAlgorithm):
             self._progress,
             self.cost_tracker,
             self.signal_share,
-            self.gradient_size.proportion(directions.lengths[0]),
             self.safeguards,
         )
 
@@ -385,7 +378,7 @@ class CPO(CostOnPolicyAlgorithm):
             return
         n_updates = self._budget / (self.n_steps * self.n_envs)
         ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, self._evidence)
-        # A tenth of the trust region's radius, which ``shrinking`` and ``MAX_GROWN_KL`` leave free by now.
+        # A tenth of the trust region's radius, which ``shrinking`` leaves free by now.
         most = 0.1 * (self.target_kl / get_action_dim(self.action_space)) ** 0.5
         log_std -= (log_std - ceiling).clamp(0, most)
 
@@ -459,5 +452,5 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "gradient_size", "cost_predictor"]
+        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "cost_predictor"]
         return state_dicts + own, variables

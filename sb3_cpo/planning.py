@@ -9,7 +9,7 @@ from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import Safeguards, kl_share, weigh_evidence
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.directions import Directions
-from sb3_cpo.trust_region.subproblem import Solution, StepKind, needed_share, solve_subproblem
+from sb3_cpo.trust_region.subproblem import Solution, StepKind, solve_subproblem
 
 #: The margin under the limit, in standard errors of the predicted cost.
 MARGIN = 1.5
@@ -26,8 +26,6 @@ MAX_DRIFT = 0.8
 #: The least share of a step that is left for the reward at the start of ``learn``, where the costs' slopes are clear.
 #: The step still has 98% of pure recovery's effect on a cost.
 REWARD_SHARE = 0.2
-#: A large gradient grows the trust region to at most this share of ``target_kl``. The rest is for the noise's fading.
-MAX_GROWN_KL = 0.75
 
 
 @dataclass(frozen=True)
@@ -82,12 +80,6 @@ def paced_demand(gap: np.ndarray, drift: np.ndarray, reach: np.ndarray, max_angl
     return reach * np.sin(np.clip(np.arcsin(drift / scale) + gap / scale, -np.pi / 2, max_angle))
 
 
-def kl_growth(slopes: np.ndarray, demands: np.ndarray, max_kl: float, proportion: float, target_kl: float) -> float:
-    """The factor on the trust region that scales the step by ``proportion``, but for the part that ``demands`` take."""
-    needed = needed_share(slopes, demands, np.sqrt(2 * max_kl))
-    return min(needed**2 + (1 - needed**2) * proportion**2, max(MAX_GROWN_KL * target_kl / max_kl, 1))
-
-
 def plan_step(
     directions: Directions,
     measurement: Measurement,
@@ -97,7 +89,6 @@ def plan_step(
     progress: float,
     tracker: CostTracker,
     signal_share: SignalShare,
-    proportion: float,
     use: Safeguards,
 ) -> Plan:
     """
@@ -106,8 +97,6 @@ def plan_step(
     :param is_probability: Which limits are on a chance. Lowering one comes before the reward, whose share of each
         step would keep it just over its limit.
     :param progress: The share of this call to ``learn`` that is done.
-    :param proportion: The length of the return's gradient, as a share of its usual one. It scales the part of
-        the step that the constraints leave free.
     """
     sampled = directions.in_units(directions.slopes)
     fitted = directions.in_units(signal_share.true_slopes(directions))
@@ -130,12 +119,8 @@ def plan_step(
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
     # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
     max_angles = np.arccos(REWARD_SHARE * ~is_probability * evidence.clarities * (1 - progress))
-    asked = paces(tracker, reach) * gaps
-    demands = paced_demand(asked, tracker.drift, reach, max_angles) if use.pacing else gaps + tracker.drift
-    growth = kl_growth(slopes, demands, max_kl, proportion, target_kl) if use.proportion else 1.0
-    max_kl *= growth
-    if use.pacing and growth > 1:  # Paced slack ends at the reach, and would bind in a longer step.
-        demands = paced_demand(asked, tracker.drift, reach * growth**0.5, max_angles)
+    paced = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles)
+    demands = paced if use.pacing else gaps + tracker.drift
 
     solution = solve_subproblem(sampled[0], slopes, demands, np.sqrt(2 * max_kl))
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():

@@ -13,8 +13,6 @@ PRECISION, MIN_RELIABILITY = 0.3, 0.2
 CONTRAST_SHARES = (0.1, 0.2)
 #: The trust region at the end of ``learn``, as a share of ``target_kl``, and the power of time that it falls by.
 FINAL_KL, SHRINKING_POWER = 0.05, 1.5
-#: By this share of ``learn``, the trust region has shrunk enough for a large gradient to double it.
-ROOM_TO_GROW = 0.5
 #: The horizon of the return's traces at the end of ``learn``, as a share of the first.
 FINAL_TRACE = 0.2
 #: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
@@ -35,7 +33,6 @@ class Safeguards:
     :param drift: Allow for the change in cost that the slopes keep missing.
     :param margin: Aim under the limit, by the estimate's error.
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
-    :param proportion: Size each step by the return's gradient, so that rare, large losses count for more.
     :param shrinking: Shrink the trust region toward the end of training.
     :param fading: Lower the action noise toward the end of training.
     :param annealing: Lean on the return's critic toward the end of training.
@@ -49,7 +46,6 @@ class Safeguards:
     drift: bool
     margin: bool
     pacing: bool
-    proportion: bool
     shrinking: bool
     fading: bool
     annealing: bool

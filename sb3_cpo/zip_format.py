@@ -45,14 +45,22 @@ def _from_format_1(algorithm: str, attributes: dict[str, Any], parameters: Param
 
 
 def _from_format_2(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
-    """Start CPO's average of the gradient's length afresh. Users' own algorithms have none."""
-    if "signal_share" in parameters:
-        parameters["gradient_size"] = {name: th.zeros((), dtype=th.float64) for name in ("mean", "count")}
+    """Format 3 has an average that format 4 drops again."""
+
+
+def _from_format_3(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+    """Drop CPO's average of the gradient's length, which no step uses."""
+    parameters.pop("gradient_size", None)
 
 
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as
 #: JSON and the parameters. An attribute that a zip lacks gets the constructor's default without a migration.
-MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [_from_format_0, _from_format_1, _from_format_2]
+MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [
+    _from_format_0,
+    _from_format_1,
+    _from_format_2,
+    _from_format_3,
+]
 FORMAT_VERSION = len(MIGRATIONS)
 
 

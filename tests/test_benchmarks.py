@@ -16,9 +16,7 @@ def test_final_and_excess_weigh_episodes():
     assert excess(rows, Task("", 200_000, window=40_000, warm_up=0.2), [22]) == pytest.approx([(3 + 8) / 4])
 
 
-def test_each_ablation_changes_the_run(monkeypatch):
-    monkeypatch.setattr("sb3_cpo.trust_region.gradient_size.WARM_UP", 2)
-
+def test_each_ablation_changes_the_run():
     def train(variant):
         env = Scripted(lambda env, action: {"cost": float(action[0] > 0.8 and env.np_random.random() < 0.5)})
         settings = ",n_steps=32,target_kl=0.003"

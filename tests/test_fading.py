@@ -7,7 +7,6 @@ from stable_baselines3 import PPO
 
 from sb3_cpo import CPO
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
-from sb3_cpo.trust_region.gradient_size import GradientSize
 from tests.helpers import Hooks, Scripted, logged
 
 
@@ -61,10 +60,7 @@ def test_a_loop_of_short_runs_keeps_its_noise(is_pretrained, monkeypatch):
     np.testing.assert_allclose(model.policy.log_std.detach(), 0 if is_pretrained else -2, atol=0.02)
 
 
-@pytest.mark.parametrize("proportion", [1, 3])
-def test_fading_and_the_step_together_stay_within_target_kl(proportion, monkeypatch):
-    monkeypatch.setattr(GradientSize, "is_settled", True)
-    monkeypatch.setattr(GradientSize, "proportion", lambda *args: proportion)
+def test_fading_and_the_step_together_stay_within_target_kl():
     model, before, kls = make_model(), [], []
 
     def measure(_):

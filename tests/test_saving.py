@@ -49,7 +49,9 @@ def test_a_model_in_every_format_opens_whole(version):
     actions, _ = model.predict(np.float32(record["observations"]), deterministic=True)
     np.testing.assert_allclose(actions, record["outputs"]["mean"], atol=1e-5)
     loaded = model.get_parameters()
-    for name, state in load_from_zip_file(path, load_data=False)[1].items():
+    saved = load_from_zip_file(path, load_data=False)[1]
+    saved.pop("gradient_size", None)  # Only format 3 has it, and nothing reads it.
+    for name, state in saved.items():
         for key in state.keys() - {"param_groups"}:
             th.testing.assert_close(loaded[name][key], state[key], rtol=0, atol=0)
 

@@ -52,7 +52,10 @@ def solve_subproblem(g: np.ndarray, B: np.ndarray, c: np.ndarray, radius: float)
     :param c: How far each cost is over its limit, of shape ``(m,)``; ``-inf`` for no limit.
     :param radius: ``sqrt(2 * target_kl)``.
     """
-    kept, normals, offsets = _planes(B, c, radius)
+    # Work in the unit ball with unit normals, and without the planes that miss the ball.
+    norms = np.linalg.norm(B, axis=1)
+    kept = (norms > 0) & (c > -radius * norms)
+    normals, offsets = B[kept] / norms[kept, None], c[kept] / (radius * norms[kept])
     multipliers = np.zeros(len(c))
     gain = np.linalg.norm(g)
     ascent = g / gain if gain > 0 else g
@@ -60,21 +63,9 @@ def solve_subproblem(g: np.ndarray, B: np.ndarray, c: np.ndarray, radius: float)
         return Solution(radius * _recovery_step(ascent, normals, offsets), multipliers, StepKind.RECOVERY)
 
     step, pressures = _best_step(ascent, normals, offsets)
-    multipliers[kept] = pressures * gain / np.linalg.norm(B[kept], axis=1)
+    multipliers[kept] = pressures * gain / norms[kept]
     kind = StepKind.CONSTRAINED if pressures.any() else StepKind.FREE if step.any() else StepKind.NONE
     return Solution(radius * step, multipliers, kind)
-
-
-def needed_share(B: np.ndarray, c: np.ndarray, radius: float) -> float:
-    """The share of the radius that it takes to meet the constraints, or 1 if it takes more."""
-    return min(_distance(*_planes(B, c, radius)[1:]), 1.0)
-
-
-def _planes(B: np.ndarray, c: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which constraints do not miss the ball, and their unit normals and offsets when it is the unit ball."""
-    norms = np.linalg.norm(B, axis=1)
-    kept = (norms > 0) & (c > -radius * norms)
-    return kept, B[kept] / norms[kept, None], c[kept] / (radius * norms[kept])
 
 
 def _project(point: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
