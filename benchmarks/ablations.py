@@ -14,12 +14,8 @@ from benchmarks.tasks import TASKS
 #: For each task, how many of its seeds are run, and the additions that are tried on it.
 STUDY = {
     "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
-    "Motors": (3, ["no_tracking", "no_pacing"]),
-    "Furnace": (3, ["no_tracking", "no_pacing"]),
-    "Echo": (3, ["no_tracking", "no_pacing"]),
-    "FrozenLake": (3, ["no_shrinking"]),
-    "HalfCheetahVelocity": (1, ["no_fading"]),
-    "HopperVelocity": (1, ["no_proportion", "tanh_critic"]),
+    "FrozenLake": (3, ["no_tracking", "no_pacing", "no_shrinking"]),
+    "HalfCheetahVelocity": (1, ["no_fading", "tanh_critic"]),
     "PointCircle1": (1, ["no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"]),
 }
 
