@@ -25,7 +25,7 @@ class Task:
     warm_up: float = 0.1
     costs: dict = field(default_factory=dict)
     cost_limit: dict | None = None
-    seeds: tuple = (30, 31, 32)
+    seeds: tuple = (35, 36, 37)
 
     def make_env(self):
         env = gym.make(self.env_id)

@@ -26,12 +26,15 @@ from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import (
+    FADE_MOVE,
     Evidence,
     Safeguards,
     cost_lambdas,
     critic_epochs,
     extra_damping,
     noise_ceiling,
+    noise_floor,
+    noise_resistance,
     return_lambda,
     weigh_evidence,
     whitening,
@@ -126,7 +129,7 @@ class CPO(CostOnPolicyAlgorithm):
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
         n_critic_updates: int = 3,
-        gae_lambda: float = 0.98,
+        gae_lambda: float = 0.95,
         cost_gae_lambda: float = 0.9,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
@@ -265,8 +268,9 @@ class CPO(CostOnPolicyAlgorithm):
             surrogate = self._make_surrogate(observations, measurement, flat)
             directions = self._find_directions(surrogate, whitened)
             plan = self._plan_step(directions, measurement)
-            if self._search(surrogate, directions, plan) and self.safeguards.fading:
-                self._fade_noise()
+            floor = self._noise_floor()
+            if self._search(surrogate, directions, plan) and floor is not None:
+                self._steer_noise(floor, plan.max_kl)
             self._fit_critics(observations, surrogate.parameters, flat)
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -370,17 +374,23 @@ class CPO(CostOnPolicyAlgorithm):
         self._log_step(plan, fraction, *(trials[-1] if fraction else (0.0, 0.0)))
         return fraction > 0
 
-    @th.no_grad()
-    def _fade_noise(self) -> None:
-        """Move a Gaussian's noise down to its ceiling, unless it is frozen."""
+    def _noise_floor(self) -> th.Tensor | None:
+        """A Gaussian's floor for the coming step, never above its present noise. Frozen noise has none."""
         log_std = getattr(self.policy, "log_std", None)
         if log_std is None or not log_std.requires_grad:
-            return
+            return None
+        return log_std.detach().clamp(max=self.policy.log_std_init + noise_floor(self._progress))
+
+    @th.no_grad()
+    def _steer_noise(self, floor: th.Tensor, max_kl: float) -> None:
+        """After a step, move the noise down toward its ceiling, or back up toward its floor."""
+        log_std, n_actions = self.policy.log_std, get_action_dim(self.action_space)
+        evidence, use = self._evidence, self.safeguards
         n_updates = self._budget / (self.n_steps * self.n_envs)
-        ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, self._evidence)
-        # A tenth of the trust region's radius, which ``shrinking`` leaves free by now.
-        most = 0.1 * (self.target_kl / get_action_dim(self.action_space)) ** 0.5
-        log_std -= (log_std - ceiling).clamp(0, most)
+        ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, evidence, use)
+        # ``shrinking`` leaves this much of the full trust region free by the time that the ceiling falls.
+        log_std -= (log_std - ceiling).clamp(0, FADE_MOVE * (self.target_kl / n_actions) ** 0.5)
+        log_std += (floor - log_std).clamp(0, noise_resistance(n_actions, evidence, use) * (max_kl / n_actions) ** 0.5)
 
     def _log_step(self, plan: Plan, fraction: float, kl: float, gain: float) -> None:
         self.logger.record("train/kl_divergence_loss", kl)

@@ -117,10 +117,12 @@ def plan_step(
     gaps = costs - np.maximum(limits - margins, np.where((limits >= 0) & (measurement.credit == 0), floors, -np.inf))
     # Slack that rests on a guess of the episode's length is not spent.
     gaps = np.where(measurement.complete | np.isinf(limits), gaps, np.maximum(gaps, 0))
-    # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
-    max_angles = np.arccos(REWARD_SHARE * ~is_probability * evidence.clarities * (1 - progress))
-    paced = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles)
-    demands = paced if use.pacing else gaps + tracker.drift
+    if use.pacing:
+        # The less a rollout says about a cost, the more easily the reward's part of a step undoes the rest.
+        max_angles = np.arccos(REWARD_SHARE * ~is_probability * evidence.clarities * (1 - progress))
+        demands = paced_demand(paces(tracker, reach) * gaps, tracker.drift, reach, max_angles)
+    else:
+        demands = gaps + tracker.drift
 
     solution = solve_subproblem(sampled[0], slopes, demands, np.sqrt(2 * max_kl))
     if solution.kind == StepKind.CONSTRAINED and (costs - limits > reach)[reach > 0].any():

@@ -13,9 +13,18 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_cpo.rollout.predicting import predict_quickly
+from sb3_cpo.safeguards import FEW_ACTIONS
 
 #: In a state dict, the critic's hidden layers, and the mark that their weights are for ReLU and not ``activation_fn``.
 _CRITIC, _MARK = "mlp_extractor.value_net.", "is_relu"
+
+
+def _first_log_std(n_actions: int, use_sde: bool) -> float:
+    """A total variance of 1 keeps a robot with many joints on its feet. With few, a good gait takes more."""
+    log_std = -0.5 * math.log(n_actions)
+    if use_sde:
+        return min(log_std, -0.5) - 1.5  # Its noise is a sum over the last hidden layer.
+    return log_std if n_actions > FEW_ACTIONS else -0.2
 
 
 class MlpPolicy(ActorCriticPolicy):
@@ -37,9 +46,7 @@ class MlpPolicy(ActorCriticPolicy):
         relu_critic: bool | None = None,
         **kwargs: Any,
     ):
-        log_std = min(-0.5 * math.log(get_action_dim(action_space)), -0.5)
-        # gSDE's noise is a sum over the last hidden layer.
-        kwargs.setdefault("log_std_init", log_std - 1.5 if kwargs.get("use_sde") else log_std)
+        kwargs.setdefault("log_std_init", _first_log_std(get_action_dim(action_space), kwargs.get("use_sde", False)))
         flatten_only = "features_extractor_class" not in kwargs and not isinstance(self, CnnPolicy | MultiInputPolicy)
         kwargs.setdefault("share_features_extractor", flatten_only)
         if "optimizer_class" not in kwargs:

@@ -17,6 +17,11 @@ FINAL_KL, SHRINKING_POWER = 0.05, 1.5
 FINAL_TRACE = 0.2
 #: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
 FADE_START, FADE_DEPTH, FADE_RATE = 0.25, 2.3, 0.008
+#: The most that ``log_std`` moves to its ceiling, and back to its floor, as shares of the trust region's radius.
+FADE_MOVE, RESISTANCE = 0.1, 0.2
+#: An action with at most this many dimensions starts with more noise, and keeps it longer. Robots with more joints
+#: return less that way.
+FEW_ACTIONS = 3
 #: The damping grows as one over the reliability, to a power that is higher by this when observations are whitened.
 WHITENED_DAMPING = 1.2
 #: Whitening fades out between these reliabilities.
@@ -35,6 +40,7 @@ class Safeguards:
     :param pacing: Close the gap over several steps, and keep learning reward meanwhile.
     :param shrinking: Shrink the trust region toward the end of training.
     :param fading: Lower the action noise toward the end of training.
+    :param exploring: Resist an early fall in the action noise while a rollout says little.
     :param annealing: Lean on the return's critic toward the end of training.
     :param small_steps: Change the actor and the critics less while a rollout says little about a cost.
     :param short_traces: Lean on the critics while a rollout says little about a cost.
@@ -48,6 +54,7 @@ class Safeguards:
     pacing: bool
     shrinking: bool
     fading: bool
+    exploring: bool
     annealing: bool
     small_steps: bool
     short_traces: bool
@@ -137,7 +144,23 @@ def extra_damping(whitened: float, evidence: Evidence, use: Safeguards) -> float
     return evidence.reliability ** -(1 + WHITENED_DAMPING * whitened) if use.small_steps else 1.0
 
 
-def noise_ceiling(progress: float, n_updates: float, evidence: Evidence) -> float:
+def noise_floor(progress: float) -> float:
+    """The value of ``log_std``, above its first, under which a step's fall is resisted: the lowest of all ceilings."""
+    return -max(progress - FADE_START, 0) * FADE_DEPTH / (1 - FADE_START)
+
+
+def noise_resistance(n_actions: int, evidence: Evidence, use: Safeguards) -> float:
+    """
+    How much of a step's fall in ``log_std`` may be undone, as a share of the trust region's radius.
+
+    Less noise pays at once, with fewer falls and lower costs, which even a poor rollout shows. But the mean moves in
+    units of the noise, so a policy that gives it up early keeps the first habit that it has found. A rollout that
+    shows the return's slope and the costs well is trusted with the noise too.
+    """
+    return use.exploring * (n_actions <= FEW_ACTIONS) * RESISTANCE * (1 - evidence.contrast * evidence.reliability)
+
+
+def noise_ceiling(progress: float, n_updates: float, evidence: Evidence, use: Safeguards) -> float:
     """
     The most that ``log_std`` may be, above its first value, at this share of a ``learn`` with this many updates.
 
@@ -145,7 +168,7 @@ def noise_ceiling(progress: float, n_updates: float, evidence: Evidence) -> floa
     ``learn`` hardly lowers the ceiling, so that a loop of them keeps exploring. Nor does one whose slopes are unclear,
     as less noise makes them fainter still.
     """
-    if progress <= FADE_START:
+    if progress <= FADE_START or not use.fading:
         return np.inf
     depth = min(FADE_DEPTH / (1 - FADE_START), FADE_RATE * n_updates) * evidence.clarity**2
     return -(progress - FADE_START) * depth

@@ -20,7 +20,7 @@ def test_each_ablation_changes_the_run():
     def train(variant):
         env = Scripted(lambda env, action: {"cost": float(action[0] > 0.8 and env.np_random.random() < 0.5)})
         settings = ",n_steps=32,target_kl=0.003"
-        model = make_model(variant + settings, env, 0.3, seed=0)
+        model = make_model(variant + settings, env, 0.5, seed=0)
         return flat(model.learn(12 * 32).policy)
 
     default = train("cpo")

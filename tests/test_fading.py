@@ -1,4 +1,4 @@
-"""The ceiling that lowers the action noise over a call to ``learn``."""
+"""The ceiling that lowers the action noise over a call to ``learn``, and the floor that keeps it up early on."""
 
 import gymnasium as gym
 import numpy as np
@@ -6,6 +6,7 @@ import pytest
 from stable_baselines3 import PPO
 
 from sb3_cpo import CPO
+from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
 from tests.helpers import Hooks, Scripted, logged
 
@@ -25,14 +26,14 @@ def make_model(**options):
 
 def noise_changes(model, n_updates):
     """What each update adds to ``log_std`` beyond its trust-region step."""
-    changes, fade = [], model._fade_noise
+    changes, steer = [], model._steer_noise
 
-    def watch():
+    def watch(*args):
         before = model.policy.log_std.detach().clone()
-        fade()
+        steer(*args)
         changes.append((model.policy.log_std.detach() - before).numpy())
 
-    model._fade_noise = watch
+    model._steer_noise = watch
     model.learn(n_updates * 32)
     return np.array(changes)
 
@@ -40,8 +41,7 @@ def noise_changes(model, n_updates):
 def test_the_noise_fades_only_after_the_first_quarter():
     changes = noise_changes(make_model(), 20)
     assert len(changes) == 20
-    assert not changes[:6].any()
-    assert (changes <= 0).all()
+    assert (changes[:6] >= 0).all()
     assert changes[6:].min(axis=1).max() < 0
 
 
@@ -74,6 +74,32 @@ def test_fading_and_the_step_together_stay_within_target_kl():
 
     model.learn(20 * 32, Hooks(rollout_start=measure, rollout_end=remember))
     assert 0 < max(kls[1:]) <= model.target_kl
+
+
+@pytest.mark.parametrize(
+    ("n_actions", "signal", "fall", "left"),
+    [(3, 0.0, 0.01, 0), (3, 0.0, 0.1, 0.08), (3, 0.0, -0.01, -0.01), (3, 0.5, 0.01, 0.01), (4, 0.0, 0.01, 0.01)],
+)
+def test_an_early_fall_in_the_noise_of_few_actions_is_resisted_unless_the_gradient_is_clear(
+    n_actions, signal, fall, left, monkeypatch
+):
+    def lower_the_noise(model, *args):
+        model.policy.log_std.data -= fall
+        return True
+
+    monkeypatch.setattr(CPO, "_search", lower_the_noise)
+    monkeypatch.setattr(SignalShare, "leading", signal)
+    env = Scripted(lambda env, action: {"cost": 0.0}, actions=gym.spaces.Box(-1, 1, (n_actions,)))
+    model = CPO("MlpPolicy", env, 99, n_steps=32, seed=0).learn(32)
+    np.testing.assert_allclose(model.policy.log_std.detach(), model.policy.log_std_init - left, atol=1e-6)
+
+
+def test_the_floor_never_raises_noise_that_was_already_under_it(monkeypatch):
+    monkeypatch.setattr(CPO, "_search", lambda *args: True)
+    monkeypatch.setattr(SignalShare, "leading", 0.0)
+    model = make_model()
+    model.policy.log_std.data -= 1
+    assert (model.learn(3 * 32).policy.log_std == -3).all()
 
 
 @pytest.mark.parametrize("case", ["plain", "frozen"])

@@ -87,7 +87,7 @@ def test_traces_shorten_over_learn_unless_episodes_end_early_and_the_gradient_is
     env = Scripted(lambda env, action: {"cost": 0.0})
     model = CPO("MlpPolicy", env, 99, n_steps=64, seed=0).learn(64)
     env.length -= 3 * ends_early
-    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(1 - 0.02 * 5 ** (0.75 * power))
+    assert model.learn(4 * 64).rollout_buffer.advantage_lambda == pytest.approx(1 - 0.05 * 5 ** (0.75 * power))
 
 
 def test_a_rare_cost_shortens_the_return_traces_unless_episodes_end_early():

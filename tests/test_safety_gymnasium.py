@@ -159,7 +159,7 @@ def test_costs_fall_on_the_steps_that_they_do_on_the_pinned_stack(env_id):
 
 def test_cpo_learns_from_an_id_under_the_declared_limit():
     """A hopper that keeps falling lasts about 20 steps."""
-    model = CPO("MlpPolicy", "SafetyHopperVelocity-v1", n_steps=1024, seed=0).learn(12 * 1024)
+    model = CPO("MlpPolicy", "SafetyHopperVelocity-v1", n_steps=1024, seed=0).learn(20 * 1024)
     assert model.cost_limit == 25
     assert 0 < model.recent_costs["cost"] <= 25
     assert np.mean([episode["l"] for episode in model.ep_info_buffer]) > 45

@@ -71,7 +71,8 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("name", SETUPS)
-def test_trains_within_the_trust_region_and_survives_saving(name, tmp_path):
+def test_trains_within_the_trust_region_and_survives_saving(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_cpo.safeguards.RESISTANCE", 0)  # It acts outside the logged KL: see test_fading.py.
     policy, env_kwargs, options = SETUPS[name]
     env = make_vec_env(Scripted, 2, seed=0, env_kwargs=env_kwargs)
     model = CPO(policy, env, 3, n_steps=32, cg_max_steps=3, seed=0, **options).learn(64)

@@ -28,7 +28,7 @@ def sample_params(
         "target_kl": lambda name: trial.suggest_float(name, 0.005, 0.08, log=True),
         "learning_rate": lambda name: trial.suggest_float(name, 3e-4, 1e-2, log=True),
         "gamma": lambda name: trial.suggest_categorical(name, [0.9, 0.95, 0.98, 0.99, 0.995]),
-        "gae_lambda": lambda name: trial.suggest_float(name, 0.93, 0.995),
+        "gae_lambda": lambda name: trial.suggest_float(name, 0.9, 0.99),
         "cost_gae_lambda": lambda name: trial.suggest_float(name, 0.7, 0.99),
         "cg_damping": lambda name: trial.suggest_float(name, 0.01, 0.2, log=True),
         "n_critic_updates": lambda name: trial.suggest_int(name, 2, 10, log=True),
