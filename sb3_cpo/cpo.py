@@ -270,7 +270,7 @@ class CPO(CostOnPolicyAlgorithm):
             plan = self._plan_step(directions, measurement)
             floor = self._noise_floor()
             if self._search(surrogate, directions, plan) and floor is not None:
-                self._steer_noise(floor, plan.max_kl)
+                self._steer_noise(floor, plan)
             self._fit_critics(observations, surrogate.parameters, flat)
         self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -382,7 +382,7 @@ class CPO(CostOnPolicyAlgorithm):
         return log_std.detach().clamp(max=self.policy.log_std_init + noise_floor(self._progress))
 
     @th.no_grad()
-    def _steer_noise(self, floor: th.Tensor, max_kl: float) -> None:
+    def _steer_noise(self, floor: th.Tensor, plan: Plan) -> None:
         """After a step, move the noise down toward its ceiling, or back up toward its floor."""
         log_std, n_actions = self.policy.log_std, get_action_dim(self.action_space)
         evidence, use = self._evidence, self.safeguards
@@ -390,7 +390,10 @@ class CPO(CostOnPolicyAlgorithm):
         ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, evidence, use)
         # ``shrinking`` leaves this much of the full trust region free by the time that the ceiling falls.
         log_std -= (log_std - ceiling).clamp(0, FADE_MOVE * (self.target_kl / n_actions) ** 0.5)
-        log_std += (floor - log_std).clamp(0, noise_resistance(n_actions, evidence, use) * (max_kl / n_actions) ** 0.5)
+        # Less noise may be the only way under a limit, so nothing resists it while a cost is near or over one.
+        if (plan.costs + plan.margins / 2 <= self._limits).all():
+            most = noise_resistance(n_actions, evidence, use) * (plan.max_kl / n_actions) ** 0.5
+            log_std += (floor - log_std).clamp(0, most)
 
     def _log_step(self, plan: Plan, fraction: float, kl: float, gain: float) -> None:
         self.logger.record("train/kl_divergence_loss", kl)

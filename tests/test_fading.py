@@ -6,6 +6,7 @@ import pytest
 from stable_baselines3 import PPO
 
 from sb3_cpo import CPO
+from sb3_cpo.safeguards import Evidence
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from sb3_cpo.trust_region.divergence import frozen_distribution, mean_kl
 from tests.helpers import Hooks, Scripted, logged
@@ -19,9 +20,10 @@ class PaysForNoise(gym.Wrapper):
         return obs, float(np.square(action).sum()), *rest
 
 
-def make_model(**options):
+def make_model(sign=1, **options):
     options = {"n_steps": 32, "n_critic_updates": 1, "policy_kwargs": {"net_arch": [], "log_std_init": -2}, **options}
-    return CPO("MlpPolicy", PaysForNoise(Scripted()), 99, seed=0, **options)
+    env = gym.wrappers.TransformReward(PaysForNoise(Scripted()), lambda reward: sign * reward)
+    return CPO("MlpPolicy", env, 99, seed=0, **options)
 
 
 def noise_changes(model, n_updates):
@@ -60,8 +62,11 @@ def test_a_loop_of_short_runs_keeps_its_noise(is_pretrained, monkeypatch):
     np.testing.assert_allclose(model.policy.log_std.detach(), 0 if is_pretrained else -2, atol=0.02)
 
 
-def test_fading_and_the_step_together_stay_within_target_kl():
-    model, before, kls = make_model(), [], []
+@pytest.mark.parametrize("use_sde", [False, True])
+@pytest.mark.parametrize("sign", [1, -1], ids=["noise pays", "noise loses"])
+def test_the_noise_and_the_step_together_stay_within_target_kl(sign, use_sde, monkeypatch):
+    monkeypatch.setattr(SignalShare, "leading", 0.0)
+    model, before, kls = make_model(sign, use_sde=use_sde), [], []
 
     def measure(_):
         if before:
@@ -77,21 +82,36 @@ def test_fading_and_the_step_together_stay_within_target_kl():
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "signal", "fall", "left"),
-    [(3, 0.0, 0.01, 0), (3, 0.0, 0.1, 0.08), (3, 0.0, -0.01, -0.01), (3, 0.5, 0.01, 0.01), (4, 0.0, 0.01, 0.01)],
+    ("n_actions", "evidence", "limit", "fall", "left"),
+    [
+        pytest.param(3, (1, 0), 99, 0.01, 0, id="a small fall"),
+        pytest.param(3, (1, 0), 99, 0.1, 0.08, id="a large fall"),
+        pytest.param(3, (1, 0), 99, -0.01, -0.01, id="a rise"),
+        pytest.param(3, (1, 1), 99, 0.01, 0.01, id="a clear rollout"),
+        pytest.param(3, (0.5, 1), 99, 0.1, 0.09, id="a poorly measured cost"),
+        pytest.param(3, (1, 0), 7, 0.01, 0.01, id="over the limit"),
+        pytest.param(4, (1, 0), 99, 0.01, 0.01, id="many actions"),
+    ],
 )
-def test_an_early_fall_in_the_noise_of_few_actions_is_resisted_unless_the_gradient_is_clear(
-    n_actions, signal, fall, left, monkeypatch
-):
+def test_how_much_of_an_early_fall_in_the_noise_is_left(n_actions, evidence, limit, fall, left, monkeypatch):
     def lower_the_noise(model, *args):
         model.policy.log_std.data -= fall
         return True
 
+    reliability, contrast = evidence
     monkeypatch.setattr(CPO, "_search", lower_the_noise)
-    monkeypatch.setattr(SignalShare, "leading", signal)
-    env = Scripted(lambda env, action: {"cost": 0.0}, actions=gym.spaces.Box(-1, 1, (n_actions,)))
-    model = CPO("MlpPolicy", env, 99, n_steps=32, seed=0).learn(32)
+    monkeypatch.setattr(CPO, "_evidence", Evidence(np.array([reliability]), contrast))
+    env = Scripted(lambda env, action: {"cost": 1.0}, actions=gym.spaces.Box(-1, 1, (n_actions,)))
+    model = CPO("MlpPolicy", env, limit, n_steps=32, seed=0).learn(32)
     np.testing.assert_allclose(model.policy.log_std.detach(), model.policy.log_std_init - left, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("n_actions", "use_sde", "std"), [(1, False, 0.819), (3, False, 0.819), (4, False, 0.5), (1, True, 0.135)]
+)
+def test_the_first_noise(n_actions, use_sde, std):
+    model = CPO("MlpPolicy", Scripted(actions=gym.spaces.Box(-1, 1, (n_actions,))), 1, use_sde=use_sde)
+    np.testing.assert_allclose(model.policy.log_std.detach().exp(), std, atol=1e-3)
 
 
 def test_the_floor_never_raises_noise_that_was_already_under_it(monkeypatch):
