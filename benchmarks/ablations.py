@@ -13,9 +13,9 @@ from benchmarks.tasks import TASKS
 
 #: For each task, how many of its seeds are run, and the additions that are tried on it.
 STUDY = {
-    "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing"]),
+    "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing", "tanh_critic"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
-    "HopperVelocity": (1, ["no_fading", "no_exploring", "tanh_critic"]),
+    "HopperVelocity": (1, ["no_fading", "no_exploring"]),
     "PointCircle1": (
         1,
         ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"],
