@@ -384,7 +384,8 @@ class CPO(CostOnPolicyAlgorithm):
     @th.no_grad()
     def _steer_noise(self, floor: th.Tensor, plan: Plan) -> None:
         """After a step, move the noise down toward its ceiling, or back up toward its floor."""
-        log_std, n_actions = self.policy.log_std, get_action_dim(self.action_space)
+        log_std: th.Tensor = self.policy.log_std
+        n_actions = get_action_dim(self.action_space)
         evidence, use = self._evidence, self.safeguards
         n_updates = self._budget / (self.n_steps * self.n_envs)
         ceiling = self.policy.log_std_init + noise_ceiling(self._progress, n_updates, evidence, use)
