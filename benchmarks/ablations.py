@@ -15,7 +15,7 @@ from benchmarks.tasks import TASKS
 STUDY = {
     "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing", "tanh_critic"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
-    "PendulumTorque": (3, ["no_fading", "no_exploring"]),
+    "PendulumTorque": (3, ["no_exploring"]),
     "PointCircle1": (
         1,
         ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"],
