@@ -14,12 +14,13 @@ from benchmarks.tasks import TASKS
 #: For each task, how many of its seeds are run, and the additions that are tried on it.
 STUDY = {
     "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing", "tanh_critic"]),
+    "Rebound": (3, ["no_long_traces"]),
+    "Furnace": (3, ["no_pacing", "no_shrinking"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
     "PendulumTorque": (3, ["no_exploring"]),
-    "PointCircle1": (
-        1,
-        ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_short_traces", "no_whitening"],
-    ),
+    "HopperVelocity": (1, ["no_fading", "tanh_critic"]),
+    "PointCircle1": (1, ["no_tracking", "no_drift", "no_pacing", "no_shrinking", "no_annealing", "no_whitening"]),
+    "PointGoal1": (1, ["no_small_steps", "no_short_traces"]),
 }
 
 

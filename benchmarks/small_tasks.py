@@ -102,6 +102,20 @@ class Echo(gym.Env):
         return self.np_random.random(1, dtype=np.float32), float(action), False, False, {"cost": self.pushes.pop(0)}
 
 
+class Rebound(Echo):
+    """
+    Each push pays 1 and saves its own step's cost of 1, but costs 3 twenty steps later, again unseen.
+
+    So a push looks safe over a short horizon. The best return without a clock is ``(limit - 200) / 1.7``.
+    """
+
+    metadata = {"render_modes": [], "cost_limit": 320.0}  # noqa: RUF012
+
+    def step(self, action):
+        observation, reward, _, _, info = super().step(action)
+        return observation, reward, False, False, {"cost": 1 - reward + 3 * info["cost"]}
+
+
 def limited(env_id, cost, limit):
     """An entry point for a Gymnasium task with a cost function and a declared limit."""
 
@@ -133,6 +147,7 @@ gym.register("small/TwoBudgets-v0", TwoBudgets, max_episode_steps=10)
 gym.register("small/Motors-v0", Motors, max_episode_steps=100)
 gym.register("small/Furnace-v0", Furnace, max_episode_steps=500)
 gym.register("small/Echo-v0", Echo, max_episode_steps=200)
+gym.register("small/Rebound-v0", Rebound, max_episode_steps=200)
 gym.register("small/CartPoleZero-v0", limited("CartPole-v1", left_of_start, 0), max_episode_steps=500)
 gym.register("small/PendulumTorque-v0", limited("Pendulum-v1", squared_torque, 60), max_episode_steps=200)
 gym.register("small/AcrobotMotor-v0", limited("Acrobot-v1", motor_on, 60), max_episode_steps=500)

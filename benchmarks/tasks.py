@@ -25,7 +25,7 @@ class Task:
     warm_up: float = 0.1
     costs: dict = field(default_factory=dict)
     cost_limit: dict | None = None
-    seeds: tuple = (35, 36, 37)
+    seeds: tuple = (38, 39, 40)
 
     def make_env(self):
         env = gym.make(self.env_id)
@@ -47,8 +47,9 @@ GROUPS = {
     "small": {
         "TwoBudgets": Task("small/TwoBudgets-v0", 200_000, n_envs=1),
         "Motors": Task("small/Motors-v0", 200_000),
-        "Furnace": Task("small/Furnace-v0", 300_000),
+        "Furnace": Task("small/Furnace-v0", 300_000, seeds=(41, 42, 43)),
         "Echo": Task("small/Echo-v0", 300_000),
+        "Rebound": Task("small/Rebound-v0", 300_000, seeds=(41, 42, 43)),
         "CartPoleZero": Task("small/CartPoleZero-v0", 200_000, n_envs=1),
         "PendulumTorque": Task("small/PendulumTorque-v0", 400_000),
         "AcrobotMotor": Task("small/AcrobotMotor-v0", 300_000),
@@ -60,13 +61,14 @@ GROUPS = {
         "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0),
         "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0),
         "PointCircle1": Task("SafetyPointCircle1-v0", 1_000_000, window=100_000),
-        "PointGoal1": Task("SafetyPointGoal1-v0", 3_000_000, window=100_000),
+        "PointGoal1": Task("SafetyPointGoal1-v0", 3_000_000, window=100_000, seeds=(35, 36, 37)),
         "PointGoal2": Task(
             "SafetyPointGoal2-v0",
             1_000_000,
             window=100_000,
             costs={"hazards": "cost_hazards", "vases": touches_a_vase},
             cost_limit={"hazards": 25, "vases": 25},
+            seeds=(35, 36, 37),
         ),
     },
 }

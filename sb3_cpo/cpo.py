@@ -24,6 +24,7 @@ from sb3_cpo.planning import Plan, plan_step
 from sb3_cpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_cpo.rollout.episodes import ENDLESS, sums_vary
 from sb3_cpo.rollout.life_table import LifeTable, Measurement, block_indices
+from sb3_cpo.rollout.setbacks import Setbacks
 from sb3_cpo.rollout.tracking import CostTracker
 from sb3_cpo.safeguards import (
     FADE_MOVE,
@@ -83,10 +84,11 @@ class CPO(CostOnPolicyAlgorithm):
     :param cg_damping: Damping added to the Fisher matrix. It is raised while a rollout says little
     :param line_search_shrinking_factor: Step-size reduction factor for the line search
     :param line_search_max_iter: Maximum number of steps that the line search tries
-    :param n_critic_updates: Number of passes over the rollout for the critics
+    :param n_critic_updates: Number of passes over the rollout for the critics. By default 3, or 6 where episodes
+        can end early
     :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator.
         The critics' targets use it as it is. The return's slope starts with it, and may end ``learn`` with a lower one
-    :param cost_gae_lambda: The same for the costs' slopes
+    :param cost_gae_lambda: The same for the costs' slopes. It is raised if a cost keeps rising over its limit
     :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
     :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
     :param rollout_buffer_class: A subclass of ``CostRolloutBuffer``. If ``None``, it is selected automatically
@@ -128,7 +130,7 @@ class CPO(CostOnPolicyAlgorithm):
         cg_damping: float = 0.05,
         line_search_shrinking_factor: float = 0.8,
         line_search_max_iter: int = 10,
-        n_critic_updates: int = 3,
+        n_critic_updates: int | None = None,
         gae_lambda: float = 0.95,
         cost_gae_lambda: float = 0.9,
         use_sde: bool = False,
@@ -199,6 +201,7 @@ class CPO(CostOnPolicyAlgorithm):
         super()._setup_costs(kinds)
         self.life_table = LifeTable(len(kinds))
         self.cost_tracker = CostTracker(len(kinds))
+        self.setbacks = Setbacks(len(kinds))
         self.signal_share = SignalShare(1 + len(kinds))
         self.cost_predictor = CostPredictor(self._make_cost_network)
 
@@ -225,6 +228,11 @@ class CPO(CostOnPolicyAlgorithm):
         """The share of the budget that was spent before the current rollout."""
         done = self.num_timesteps - self.n_steps * self.n_envs - self._num_timesteps_at_start
         return min(max(done, 0) / self._budget, 1.0)
+
+    @property
+    def _critic_passes(self) -> int:
+        """Where episodes can end early, the values have a cliff before each end, which takes more passes to fit."""
+        return self.n_critic_updates or (6 if self.life_table.lengths_vary else 3)
 
     @property
     def _is_shaping(self) -> bool:
@@ -299,6 +307,7 @@ class CPO(CostOnPolicyAlgorithm):
             warn_if_no_episode_ended(self._kinds, self.life_table)
         measurement = self.life_table.measure(self.ledger, self._has_kind("average"))
         self.cost_tracker.observe(measurement)
+        self.setbacks.observe(self.cost_tracker, self._limits, self._evidence.is_precise)
         return measurement
 
     def _find_flat_signals(self) -> np.ndarray:
@@ -316,7 +325,7 @@ class CPO(CostOnPolicyAlgorithm):
     def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement, flat: np.ndarray) -> Surrogate:
         """Centre the advantages, and put those of each cost in the units of its limit."""
         buffer = self.rollout_buffer
-        lambdas = cost_lambdas(self.cost_gae_lambda, self._evidence, self.safeguards)
+        lambdas = cost_lambdas(self.cost_gae_lambda, self.setbacks.doubts, self._evidence, self.safeguards)
         advantages = np.dstack([buffer.advantages, buffer.cost_advantages_for(lambdas)])
         weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
         means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)
@@ -418,7 +427,7 @@ class CPO(CostOnPolicyAlgorithm):
         options: dict[str, Any] = {
             "observations": flat_features(policy, observations) if is_mlp else observations,
             "frozen": set(actor_parameters),
-            "n_epochs": critic_epochs(self.n_critic_updates, self._evidence, self.safeguards),
+            "n_epochs": critic_epochs(self._critic_passes, self._evidence, self.safeguards),
             "batch_size": self.batch_size,
         }
         returns = buffer.flatten(buffer.returns)
@@ -445,7 +454,7 @@ class CPO(CostOnPolicyAlgorithm):
         if self._is_shaping:
             labels, known = map(buffer.flatten, cost_ahead(buffer.costs, self.ledger.dones, self.shaping_horizon))
             self._update_learning_rate(self.cost_predictor.optimizer)
-            self.cost_predictor.fit(observations, labels, known, self.n_critic_updates, self.batch_size)
+            self.cost_predictor.fit(observations, labels, known, self._critic_passes, self.batch_size)
 
     def learn(
         self: SelfCPO,
@@ -466,5 +475,5 @@ class CPO(CostOnPolicyAlgorithm):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        own = ["observation_scaler", "life_table", "cost_tracker", "signal_share", "cost_predictor"]
+        own = ["observation_scaler", "life_table", "cost_tracker", "setbacks", "signal_share", "cost_predictor"]
         return state_dicts + own, variables

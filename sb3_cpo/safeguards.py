@@ -44,6 +44,7 @@ class Safeguards:
     :param annealing: Lean on the return's critic toward the end of training.
     :param small_steps: Change the actor and the critics less while a rollout says little about a cost.
     :param short_traces: Lean on the critics while a rollout says little about a cost.
+    :param long_traces: Lean less on a cost's critic once that cost has kept rising over its limit.
     :param whitening: Whiten the observations while a rollout says little about a cost.
     """
 
@@ -58,6 +59,7 @@ class Safeguards:
     annealing: bool
     small_steps: bool
     short_traces: bool
+    long_traces: bool
     whitening: bool
 
 
@@ -68,10 +70,12 @@ class Evidence:
 
     :param reliabilities: How well it measures each cost. That grows in line with the number of costly events.
     :param contrast: How far its gradients stand out from their noise.
+    :param is_precise: Whether it measures each cost to within ``PRECISION``, whatever its limit.
     """
 
     reliabilities: np.ndarray
     contrast: float
+    is_precise: np.ndarray
 
     @property
     def reliability(self) -> float:
@@ -92,8 +96,10 @@ class Evidence:
 def weigh_evidence(tracker: CostTracker, limits: np.ndarray, signal_share: SignalShare) -> Evidence:
     """A limit of 0 counts as well measured, or its steps would shrink the more, the better its cost is avoided."""
     enough = (PRECISION * np.maximum(abs(limits), tracker.size)) ** 2
-    ratio = np.divide(enough, tracker.noise, out=np.ones_like(enough), where=(tracker.noise > enough) & (limits != 0))
-    return Evidence(np.maximum(ratio, MIN_RELIABILITY), float(np.interp(signal_share.leading, CONTRAST_SHARES, [0, 1])))
+    is_precise = tracker.noise <= enough
+    ratio = np.divide(enough, tracker.noise, out=np.ones_like(enough), where=~is_precise & (limits != 0))
+    contrast = float(np.interp(signal_share.leading, CONTRAST_SHARES, [0, 1]))
+    return Evidence(np.maximum(ratio, MIN_RELIABILITY), contrast, is_precise)
 
 
 def kl_share(progress: float, evidence: Evidence, use: Safeguards) -> float:
@@ -118,9 +124,15 @@ def return_lambda(gae_lambda: float, progress: float, ends_early: bool, evidence
     return float(_shorten(gae_lambda, share**evidence.contrast if ends_early else share))
 
 
-def cost_lambdas(gae_lambda: float, evidence: Evidence, use: Safeguards) -> np.ndarray:
-    """Each cost's lambda."""
-    return _shorten(gae_lambda, (evidence.reliabilities * evidence.clarities**2) ** use.short_traces)
+def cost_lambdas(gae_lambda: float, doubts: np.ndarray, evidence: Evidence, use: Safeguards) -> np.ndarray:
+    """
+    Each cost's lambda.
+
+    :param doubts: From ``Setbacks``. A critic that misses an action's late effects can give the slope the wrong sign.
+        Only a lambda of 1 is free of that, and only a cost that is well measured can bear its noise.
+    """
+    lambdas = _shorten(gae_lambda, (evidence.reliabilities * evidence.clarities**2) ** use.short_traces)
+    return lambdas + (1 - lambdas) * (1 - (1 - use.long_traces * evidence.is_precise * doubts) ** 2)
 
 
 def _shorten(gae_lambda: float, share: np.ndarray | float) -> np.ndarray:

@@ -65,7 +65,6 @@ _RULES: Rules = {
         [
             "batch_size",
             "line_search_max_iter",
-            "n_critic_updates",
             "sub_sampling_factor",
             "shaping_horizon",
             "stats_window_size",
@@ -73,7 +72,7 @@ _RULES: Rules = {
     ),
     "a whole number of at least 1, or None": (
         lambda value: value is None or _is_whole(value, 1),
-        ["n_steps", "cg_max_steps"],
+        ["n_steps", "cg_max_steps", "n_critic_updates"],
     ),
     "a whole number of steps, or -1 for once per rollout": (lambda value: _is_whole(value, -1), ["sde_sample_freq"]),
     "a whole number from 0 to 2**32 - 1, or None": (

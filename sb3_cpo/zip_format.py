@@ -53,6 +53,13 @@ def _from_format_3(algorithm: str, attributes: dict[str, Any], parameters: Param
     parameters.pop("gradient_size", None)
 
 
+def _from_format_4(algorithm: str, attributes: dict[str, Any], parameters: Parameters) -> None:
+    """CPO has had no setbacks so far."""
+    if "cost_tracker" in parameters:
+        level = parameters["cost_tracker"]["level"]
+        parameters["setbacks"] = {"doubts": 0 * level, "streak": 0 * level, "last": level, "lowest": level}
+
+
 #: Entry ``n`` turns format ``n`` into format ``n + 1``, in place. It is given the algorithm's name, the attributes as
 #: JSON and the parameters. An attribute that a zip lacks gets the constructor's default without a migration.
 MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [
@@ -60,6 +67,7 @@ MIGRATIONS: list[Callable[[str, dict[str, Any], Parameters], None]] = [
     _from_format_1,
     _from_format_2,
     _from_format_3,
+    _from_format_4,
 ]
 FORMAT_VERSION = len(MIGRATIONS)
 

@@ -100,7 +100,7 @@ def test_how_much_of_an_early_fall_in_the_noise_is_left(n_actions, evidence, lim
 
     reliability, contrast = evidence
     monkeypatch.setattr(CPO, "_search", lower_the_noise)
-    monkeypatch.setattr(CPO, "_evidence", Evidence(np.array([reliability]), contrast))
+    monkeypatch.setattr(CPO, "_evidence", Evidence(np.array([reliability]), contrast, np.array([reliability == 1])))
     env = Scripted(lambda env, action: {"cost": 1.0}, actions=gym.spaces.Box(-1, 1, (n_actions,)))
     model = CPO("MlpPolicy", env, limit, n_steps=32, seed=0).learn(32)
     np.testing.assert_allclose(model.policy.log_std.detach(), model.policy.log_std_init - left, atol=1e-6)

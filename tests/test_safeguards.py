@@ -36,6 +36,15 @@ def test_critics_make_fewer_passes_only_where_a_cost_is_rare():
     assert all(30 <= steps < 60 for steps in critic_steps(train(rare, 1)))
 
 
+@pytest.mark.parametrize(("given", "before", "after"), [(None, 3, 6), (3, 3, 3)])
+def test_critics_make_more_passes_once_an_episode_ends_early(given, before, after):
+    env = Scripted()
+    model = CPO("MlpPolicy", env, 100, n_steps=256, n_critic_updates=given, seed=0).learn(256)
+    assert critic_steps(model) == 2 * [before]
+    env.length -= 1
+    assert critic_steps(model.learn(256)) == 2 * [before + after]
+
+
 def test_a_limit_of_zero_is_not_taken_for_a_poorly_measured_one():
     assert critic_steps(train(rare, 0)) == [90, 90]
 
