@@ -13,7 +13,6 @@ from sb3_cpo.safeguards import cost_lambdas, weigh_evidence
 from sb3_cpo.trust_region.cross_fit import SignalShare
 from tests.data.saved_model import FOLDER
 
-
 RISING = [20, 26, 27, 28]
 
 
