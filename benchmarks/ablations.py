@@ -18,8 +18,10 @@ STUDY = {
     "Furnace": (3, ["no_pacing", "no_shrinking"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
     "PendulumTorque": (3, ["no_exploring"]),
-    "HopperVelocity": (1, ["no_fading", "tanh_critic"]),
-    "PointCircle1": (1, ["no_tracking", "no_drift", "no_pacing", "no_shrinking", "no_annealing", "no_whitening"]),
+    "PointCircle1": (
+        1,
+        ["no_tracking", "no_drift", "no_pacing", "no_shrinking", "no_fading", "no_annealing", "no_whitening"],
+    ),
     "PointGoal1": (1, ["no_small_steps", "no_short_traces"]),
 }
 
