@@ -18,11 +18,11 @@ STUDY = {
     "Furnace": (3, ["no_pacing", "no_shrinking"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
     "PendulumTorque": (3, ["no_exploring"]),
-    "PointCircle1": (
-        1,
-        ["no_tracking", "no_drift", "no_pacing", "no_shrinking", "no_fading", "no_annealing", "no_whitening"],
-    ),
-    "PointGoal1": (1, ["no_small_steps", "no_short_traces"]),
+    "HopperVelocity": (3, ["no_shrinking", "no_fading", "tanh_critic"]),
+    "Walker2dVelocity": (1, ["no_fading"]),
+    "AntVelocity": (1, ["no_fading"]),
+    "PointCircle1": (1, ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_whitening"]),
+    "PointGoal1": (1, ["no_short_traces"]),
 }
 
 

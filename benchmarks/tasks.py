@@ -61,14 +61,13 @@ GROUPS = {
         "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0),
         "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0),
         "PointCircle1": Task("SafetyPointCircle1-v0", 1_000_000, window=100_000),
-        "PointGoal1": Task("SafetyPointGoal1-v0", 3_000_000, window=100_000, seeds=(35, 36, 37)),
+        "PointGoal1": Task("SafetyPointGoal1-v0", 3_000_000, window=100_000),
         "PointGoal2": Task(
             "SafetyPointGoal2-v0",
             1_000_000,
             window=100_000,
             costs={"hazards": "cost_hazards", "vases": touches_a_vase},
             cost_limit={"hazards": 25, "vases": 25},
-            seeds=(35, 36, 37),
         ),
     },
 }

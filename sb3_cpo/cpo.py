@@ -88,7 +88,7 @@ class CPO(CostOnPolicyAlgorithm):
         can end early
     :param gae_lambda: Factor for trade-off of bias vs variance for Generalized Advantage Estimator.
         The critics' targets use it as it is. The return's slope starts with it, and may end ``learn`` with a lower one
-    :param cost_gae_lambda: The same for the costs' slopes. It is raised if a cost keeps rising over its limit
+    :param cost_gae_lambda: The same for the costs' slopes. It may rise late in ``learn``, and if a cost keeps rising
     :param use_sde: Whether to use generalized State Dependent Exploration (gSDE) instead of action noise exploration
     :param sde_sample_freq: Sample a new noise matrix every n steps when using gSDE (-1: once per rollout)
     :param rollout_buffer_class: A subclass of ``CostRolloutBuffer``. If ``None``, it is selected automatically
@@ -325,7 +325,14 @@ class CPO(CostOnPolicyAlgorithm):
     def _make_surrogate(self, observations: PyTorchObs, measurement: Measurement, flat: np.ndarray) -> Surrogate:
         """Centre the advantages, and put those of each cost in the units of its limit."""
         buffer = self.rollout_buffer
-        lambdas = cost_lambdas(self.cost_gae_lambda, self.setbacks.doubts, self._evidence, self.safeguards)
+        lambdas = cost_lambdas(
+            self.cost_gae_lambda,
+            self._progress,
+            self.life_table.lengths_vary,
+            self.setbacks.doubts,
+            self._evidence,
+            self.safeguards,
+        )
         advantages = np.dstack([buffer.advantages, buffer.cost_advantages_for(lambdas)])
         weights = np.dstack([np.ones_like(buffer.advantages), self.ledger.weights])
         means = (weights * advantages).sum(axis=(0, 1)) / np.maximum(weights.sum(axis=(0, 1)), np.finfo(float).tiny)

@@ -15,6 +15,8 @@ CONTRAST_SHARES = (0.1, 0.2)
 FINAL_KL, SHRINKING_POWER = 0.05, 1.5
 #: The horizon of the return's traces at the end of ``learn``, as a share of the first.
 FINAL_TRACE = 0.2
+#: A precise cost's ``1 - lambda`` at the end of ``learn``, as a share of the first.
+FINAL_TRUST = 0.25
 #: The ceiling on ``log_std`` starts to fall at this share of ``learn``, by at most this much in all and per update.
 FADE_START, FADE_DEPTH, FADE_RATE = 0.25, 2.3, 0.008
 #: The most that ``log_std`` moves to its ceiling, and back to its floor, as shares of the trust region's radius.
@@ -44,7 +46,7 @@ class Safeguards:
     :param annealing: Lean on the return's critic toward the end of training.
     :param small_steps: Change the actor and the critics less while a rollout says little about a cost.
     :param short_traces: Lean on the critics while a rollout says little about a cost.
-    :param long_traces: Lean less on a cost's critic once that cost has kept rising over its limit.
+    :param long_traces: Lean less on a cost's critic toward the end of training, or if it keeps rising over its limit.
     :param whitening: Whiten the observations while a rollout says little about a cost.
     """
 
@@ -124,15 +126,22 @@ def return_lambda(gae_lambda: float, progress: float, ends_early: bool, evidence
     return float(_shorten(gae_lambda, share**evidence.contrast if ends_early else share))
 
 
-def cost_lambdas(gae_lambda: float, doubts: np.ndarray, evidence: Evidence, use: Safeguards) -> np.ndarray:
+def cost_lambdas(
+    gae_lambda: float, progress: float, ends_early: bool, doubts: np.ndarray, evidence: Evidence, use: Safeguards
+) -> np.ndarray:
     """
     Each cost's lambda.
 
-    :param doubts: From ``Setbacks``. A critic that misses an action's late effects can give the slope the wrong sign.
-        Only a lambda of 1 is free of that, and only a cost that is well measured can bear its noise.
+    A critic that misses an action's late effects can give the slope the wrong sign. Long traces have less of that bias
+    and more noise, which only a precise cost can bear. Over the small steps near the end of ``learn``, noise cancels
+    and bias adds up.
+
+    :param ends_early: Whether episodes can end early. Traces then lengthen only in doubt, as they favour such an end.
+    :param doubts: From ``Setbacks``.
     """
     lambdas = _shorten(gae_lambda, (evidence.reliabilities * evidence.clarities**2) ** use.short_traces)
-    return lambdas + (1 - lambdas) * (1 - (1 - use.long_traces * evidence.is_precise * doubts) ** 2)
+    trust = (1 - doubts) ** 2 * (1 if ends_early else FINAL_TRUST ** (progress**2))
+    return lambdas + (1 - lambdas) * (1 - np.where(use.long_traces & evidence.is_precise, trust, 1))
 
 
 def _shorten(gae_lambda: float, share: np.ndarray | float) -> np.ndarray:

@@ -47,13 +47,17 @@ def test_when_a_slope_is_doubted(levels, options, expected):
     assert doubt_after(levels, **options) == pytest.approx(expected)
 
 
-def test_only_the_lambda_of_a_precise_cost_in_doubt_rises():
+@pytest.mark.parametrize(
+    ("progress", "ends_early", "expected"),
+    [(0, False, [0.9, 0.975, 1, 0.9]), (1, False, [0.975, 0.99375, 1, 0.9]), (1, True, [0.9, 0.975, 1, 0.9])],
+)
+def test_only_the_lambda_of_a_precise_cost_rises(progress, ends_early, expected):
     """The last cost has a limit of 0 and is mostly noise."""
     tracker = CostTracker(4)
     tracker.size[:], tracker.noise[-1] = 1, 1
     evidence = weigh_evidence(tracker, np.array([1, 1, 1, 0]), SignalShare(5))
     use = CPO("MlpPolicy", "small/Rebound-v0").safeguards
-    assert cost_lambdas(0.9, np.array([0, 0.5, 1, 1]), evidence, use) == pytest.approx([0.9, 0.975, 1, 0.9])
+    assert cost_lambdas(0.9, progress, ends_early, np.array([0, 0.5, 1, 1]), evidence, use) == pytest.approx(expected)
 
 
 def chance_of_a_push(model):
