@@ -72,7 +72,7 @@ class Evidence:
 
     :param reliabilities: How well it measures each cost. That grows in line with the number of costly events.
     :param contrast: How far its gradients stand out from their noise.
-    :param is_precise: Whether it measures each cost to within ``PRECISION``, whatever its limit.
+    :param is_precise: Whether it measures each cost to within ``PRECISION``, with no exception for a limit of 0.
     """
 
     reliabilities: np.ndarray
