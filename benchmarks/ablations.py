@@ -19,9 +19,9 @@ STUDY = {
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
     "PendulumTorque": (3, ["no_exploring"]),
     "HopperVelocity": (3, ["no_shrinking", "no_fading", "tanh_critic"]),
-    "Walker2dVelocity": (1, ["no_fading"]),
+    "Walker2dVelocity": (1, ["no_fading", "tanh_critic"]),
     "AntVelocity": (1, ["no_fading"]),
-    "PointCircle1": (1, ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_whitening"]),
+    "PointCircle1": (1, ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_whitening", "tanh_critic"]),
     "PointGoal1": (1, ["no_short_traces"]),
 }
 
