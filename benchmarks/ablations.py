@@ -22,7 +22,7 @@ STUDY = {
     "Walker2dVelocity": (1, ["no_fading", "tanh_critic"]),
     "AntVelocity": (1, ["no_fading"]),
     "PointCircle1": (1, ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_whitening", "tanh_critic"]),
-    "PointGoal1": (1, ["no_short_traces"]),
+    "PointGoal1": (1, ["no_tracking", "no_short_traces"]),
 }
 
 
