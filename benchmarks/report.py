@@ -88,7 +88,7 @@ def draw(names, variants, file):
                     axis.plot(x, y.mean(axis=0), ":" if column > 1 else "-", color=colour, label=label(variant))
                     axis.fill_between(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0)
         for axis, figure_name, unit in zip(
-            axes, ["return", "cost"] * 2, 2 * ["million steps"] + 2 * ["CPU minutes"], strict=True
+            axes, ["return", "cost"] * 2, 2 * ["million steps"] + 2 * ["minutes on one core"], strict=True
         ):
             axis.set(title=f"{name}: {figure_name}", xlabel=unit)
         for axis in axes[1::2]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch as th
 
+from benchmarks.ablations import STUDY
 from benchmarks.learn import ABLATIONS, make_model
 from benchmarks.report import excess, final
 from benchmarks.tasks import Task
@@ -14,6 +15,10 @@ def test_final_and_excess_weigh_episodes():
     assert final(rows) == pytest.approx([25 / 3, 20])
     # After the warm-up, the windows cost 25, 20, 30 and 20.
     assert excess(rows, Task("", 200_000, window=40_000, warm_up=0.2), [22]) == pytest.approx([(3 + 8) / 4])
+
+
+def test_the_study_turns_off_every_addition():
+    assert {variant for _, variants in STUDY.values() for variant in variants} == set(ABLATIONS)
 
 
 def test_each_ablation_changes_the_run():
