@@ -53,5 +53,5 @@ print(sb3_cpo.evaluate_constraints(sb3_cpo.CPO.load("model"), task, n_eval_episo
 END
 
 pip install -q --no-compile pytest rich tensorboard tqdm
-mv source/tests .
+mv source/tests source/examples .
 python -m pytest -q ${TESTS:-tests/test_pretrained.py tests/test_saving.py tests/test_sb3.py tests/test_settings.py}
