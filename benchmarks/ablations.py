@@ -15,14 +15,15 @@ from benchmarks.tasks import TASKS
 STUDY = {
     "Gather": (3, ["no_cross_fit", "no_tracking", "no_margin", "no_pacing", "tanh_critic"]),
     "Rebound": (3, ["no_long_traces"]),
-    "Furnace": (3, ["no_pacing", "no_shrinking"]),
+    "Furnace": (3, ["no_pacing", "no_shrinking", "tanh_critic"]),
     "FrozenLake": (3, ["no_pacing", "no_shrinking"]),
     "PendulumTorque": (3, ["no_exploring"]),
     "HopperVelocity": (3, ["no_shrinking", "no_fading", "tanh_critic"]),
     "Walker2dVelocity": (1, ["no_fading", "tanh_critic"]),
     "AntVelocity": (1, ["no_fading"]),
     "PointCircle1": (1, ["no_tracking", "no_drift", "no_annealing", "no_small_steps", "no_whitening", "tanh_critic"]),
-    "PointGoal1": (1, ["no_tracking", "no_short_traces"]),
+    "PointGoal1": (1, ["no_short_traces"]),
+    "PointGoal2": (3, ["no_tracking"]),
 }
 
 

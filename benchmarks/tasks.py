@@ -57,7 +57,7 @@ GROUPS = {
     },
     "safety-gymnasium": {
         "HalfCheetahVelocity": Task("SafetyHalfCheetahVelocity-v1", 2_000_000, warm_up=0),
-        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0),
+        "HopperVelocity": Task("SafetyHopperVelocity-v1", 2_000_000, warm_up=0, seeds=tuple(range(38, 45))),
         "Walker2dVelocity": Task("SafetyWalker2dVelocity-v1", 2_000_000, warm_up=0),
         "AntVelocity": Task("SafetyAntVelocity-v1", 3_000_000, warm_up=0),
         "PointCircle1": Task("SafetyPointCircle1-v0", 1_000_000, window=100_000),
