@@ -38,6 +38,8 @@ def all_or_nothing(method: Method) -> Method:
                 if isinstance(error, KeyboardInterrupt):
                     # It can strand a context manager, whose clean-up would otherwise run later, on the restored model.
                     traceback.clear_frames(error.__traceback__)
+                    for frame, _ in traceback.walk_tb(error.__traceback__):
+                        _ = frame.f_locals  # Refreshes the copy that Python 3.10 keeps under a debugger.
                 restore()
                 raise
 
